@@ -1,0 +1,35 @@
+"""A Jupyter-native debugger for distributed PyTorch. Start with `%load_ext nbdist`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbdist.errors import DistributedError
+
+if TYPE_CHECKING:
+    from nbdist.report import Report, last_report, load_report
+    from nbdist.world.world import World
+
+__version__ = "0.1.0"
+__all__ = ["DistributedError", "Report", "World", "last_report", "load_report"]
+
+# Imported on first use: a spawned rank needs none of these, and reading a report needs no torch.
+_HOMES = {
+    "Report": "nbdist.report",
+    "World": "nbdist.world.world",
+    "last_report": "nbdist.report",
+    "load_report": "nbdist.report",
+    "load_ipython_extension": "nbdist.notebook.extension",
+    "unload_ipython_extension": "nbdist.notebook.extension",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbdist' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,17 @@
+"""What nbdist raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class DistributedError(RuntimeError):
+    """A cell or launch failed on the ranks. `report` is its `nbdist.Report`."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class UsageError(ValueError):
+    """The request was refused and nothing changed. The message names the cause and the way out."""

@@ -1,0 +1,1 @@
+"""Frozen dataclasses that cross processes. Standard library only."""

@@ -1,0 +1,62 @@
+"""Collective and point-to-point calls, and waits on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbdist.records.frames import Stack
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    rank: int
+    op: str  # the torch.distributed name
+    group: tuple[int, ...]
+    seq: int  # counts from 1 in each cell and group; sends and receives count apart, by rank
+    shapes: tuple[Shape, ...] = ()  # of the tensors that the operation's rule compares
+    dtypes: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    file: str = ""
+    line: int = 0
+    source: str = ""
+    device: str = "cpu"
+    primitive: str = ""  # what reaches the backend: all_gather for all_gather_object
+    group_name: str = "0"  # "0" is the default group
+    root: int | None = None
+    reduce_op: str | None = None
+    peer: int | None = None  # of a send or receive; None receives from any rank
+    tag: int = 0
+    other_shapes: tuple[Shape, ...] = ()  # the list or buffer with one part for each member
+    sends: tuple[int, ...] = ()  # all-to-all: elements to each member
+    receives: tuple[int, ...] = ()
+    flaw: str = ""  # how the call breaks its rule whatever its peers pass
+    origin: str = ""  # for a library's own call, a key such as "ddp.gradients"
+    purpose: str = ""  # and its meaning in the user's terms
+    identity: tuple[str, ...] = ()  # the parameters, layer or key that the tensors stand for
+    stack: Stack = ()  # the user's frames
+    cell: int = 0  # which of the world's cells made it
+    serial: int = 0  # like seq, but not restarted by a cell: equal on all members for one collective
+    time: float = 0.0  # seconds since the epoch
+    waited: float = 0.0
+
+    @property
+    def is_point_to_point(self) -> bool:
+        return self.primitive in ("send", "recv")
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A call that its members have not all agreed on yet."""
+
+    call: Call
+    missing: tuple[int, ...]  # the ranks that have not made it
+    lane: int = 0  # equal for calls that pair with each other in order
+    first: bool = True  # the oldest open call of its lane
+    any_of: bool = False  # one of `missing` is enough
+    blocking: bool = True  # a thread cannot go on without it
+    main: bool = True  # it belongs to the cell itself, not to a background thread
+    refused: bool = False  # a peer made a different call
+    seconds: float = 0.0
+    limit: float | None = None  # the call's or its group's own timeout

@@ -1,0 +1,57 @@
+"""What ranks hand over at the end of a cell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nbdist.records.branches import Branch
+from nbdist.records.calls import Call
+
+
+@dataclass(frozen=True)
+class Replica:
+    """Checksums of one DDP model's parameters."""
+
+    name: str
+    ordinal: tuple[int, int]  # the generation, and its place among the models built on its group
+    group_name: str
+    group: tuple[int, ...]
+    checksums: tuple[tuple[str, int], ...]
+    synced: bool  # its gradients were all-reduced in this cell
+    changed: bool  # since the last check
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """A call that went through but may have given wrong numbers."""
+
+    kind: str  # identity_mismatch, strided_tensor or non_finite
+    call: Call
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Sent after every cell."""
+
+    collectives: int = 0
+    suspicions: tuple[Suspicion, ...] = ()
+    replicas: tuple[Replica, ...] = ()
+    lost_to: dict[int, float] = field(default_factory=dict)  # seconds, by the rank that came last
+    assigned: tuple[str, ...] = ()
+    names: tuple[str, ...] | None = None  # the whole namespace, when it changed
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Collected after a failure, once the user's frames have unwound."""
+
+    open_calls: tuple[Call, ...] = ()  # the calls of the last status, more fully explained
+    recent: tuple[Call, ...] = ()
+    branches: dict[int, Branch] = field(default_factory=dict)
+    taken: dict[int, int] = field(default_factory=dict)  # by branch key
+    calls_by_line: dict[tuple[str, int], int] = field(default_factory=dict)  # at any depth of the stack
+    unused_parameters: tuple[str, ...] = ()
+    groups: frozenset[str] = frozenset()
+    spoiled_groups: frozenset[str] = frozenset()  # their backends hold unanswered calls
+    group_count: int = 0

@@ -1,0 +1,61 @@
+"""The data of a report. Field names are the keys of the saved format: add, never rename."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbdist.records.branches import Parting
+from nbdist.records.calls import Call
+from nbdist.records.frames import Raised, Stack, ThreadStack
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An arrow of the wait-for graph."""
+
+    rank: int
+    waits_for: tuple[int, ...]
+    op: str
+    any_of: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: str  # error, warning or info
+    ranks: tuple[int, ...]  # the ones to blame
+    message: str
+    hint: str = ""
+    title: str = ""
+    calls: tuple[Call, ...] = ()
+    lines: tuple[Parting, ...] = ()
+    edges: tuple[Edge, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankOutcome:
+    rank: int
+    pid: int
+    state: str  # ok, raised, released, interrupted, dead or idle
+    exception: Raised | None = None
+    host: str = ""
+    death: str = ""  # "was killed by SIGSEGV", "exited with status 3"
+    busy: bool = False  # told to stop, and still running when the report was made
+    stack: Stack = ()  # where it was when the cell failed
+    threads: tuple[ThreadStack, ...] = ()
+    collectives: int = 0
+    recent: tuple[Call, ...] = ()  # its last calls in a failed cell, oldest first
+    output: str = ""  # the head and tail of what it printed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # ok, error, timeout or interrupted
+    world_size: int
+    findings: tuple[Finding, ...]
+    ranks: tuple[RankOutcome, ...]
+    seconds: float = 0.0
+    started: float = 0.0  # seconds since the epoch
+    aftermath: str = ""  # what became of the ranks and their variables

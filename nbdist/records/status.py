@@ -1,0 +1,47 @@
+"""What a rank is doing at one moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbdist.records.calls import Wait
+from nbdist.records.frames import Frame, Stack, ThreadStack
+
+
+@dataclass(frozen=True)
+class Status:
+    rank: int
+    running: bool = True  # the cell's own thread is neither finished nor blocked at the gate
+    background: bool = False  # another thread may yet issue a collective
+    waits: tuple[Wait, ...] = ()
+    progress: int = 0  # changes whenever the gate sends or hears anything
+    collectives: int = 0  # in this cell
+    stack: Stack = ()
+    threads: tuple[ThreadStack, ...] = ()  # the other threads, in a deep poll only
+    memory: int = 0
+    device_memory: int | None = None
+
+
+@dataclass(frozen=True)
+class LiveRank:
+    rank: int
+    state: str  # running, waiting, debugging, raised, done, released, interrupted, dead or idle
+    seconds: float = 0.0  # in this state
+    frame: Frame | None = None  # the user's current line
+    op: str = ""  # while waiting: the call, and for whom
+    purpose: str = ""
+    waiting_for: tuple[int, ...] = ()
+    collectives: int = 0
+    memory: int = 0
+    device_memory: int | None = None
+    answering: bool = True  # False while it holds the GIL or is stopped
+
+
+@dataclass(frozen=True)
+class Live:
+    """A running cell, for the dashboard."""
+
+    ranks: tuple[LiveRank, ...]
+    seconds: float  # on the cell's clock, which stands still in the debugger
+    timeout: float | None = None
+    stopping: bool = False

@@ -1,0 +1,73 @@
+"""Whole messages over a stream socket, with large buffers sent uncopied."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import socket
+import struct
+import threading
+from typing import Any
+
+from nbdist.wire import descriptors
+
+_COUNT = struct.Struct("!I")
+
+
+class Channel:
+    """Any thread may send; one thread receives.
+
+    Messages are unpickled, so the socket must be one that nobody else can write to, such as a socket pair.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+        descriptors.keep_private(connection.fileno())
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: Any) -> None:
+        """Raises OSError when the other end is gone."""
+        buffers: list[pickle.PickleBuffer] = []
+        body = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        with self._sending:
+            self._send_parts([memoryview(body), *(buffer.raw() for buffer in buffers)])
+
+    def receive(self) -> Any:
+        """Raises EOFError when the other end is gone."""
+        body, *buffers = self._receive_parts()
+        return pickle.loads(body, buffers=buffers)
+
+    def hang_up(self) -> None:
+        """Wake whoever is blocked on this channel, at both ends."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        descriptors.forget(self._socket.fileno())
+        self._socket.close()
+
+    def _send_parts(self, parts: list[memoryview]) -> None:
+        sizes = struct.pack(f"!I{len(parts)}Q", len(parts), *(part.nbytes for part in parts))
+        self._socket.sendall(sizes + parts[0])
+        for part in parts[1:]:
+            self._socket.sendall(part)
+
+    def _receive_parts(self) -> list[bytearray]:
+        (count,) = _COUNT.unpack(self._read(_COUNT.size))
+        return [self._read(size) for size in struct.unpack(f"!{count}Q", self._read(8 * count))]
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            try:
+                count = self._socket.recv_into(rest)
+            except OSError as error:
+                raise EOFError(str(error)) from None
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return data

@@ -1,0 +1,150 @@
+"""Which global names a cell or a function reads and binds."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+RANK_NAMES = ("rank", "local_rank", "world_size", "device", "torch", "dist")
+FORKED_CALL = "__nbdist_call__"  # holds a function and its arguments across a fork, so that none is pickled
+
+_SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython", "_ih", "_oh", "_dh", "_exit_code"}
+_HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|__\w+__")
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+def is_variable(name: object) -> bool:
+    """False for what Python and IPython keep in a namespace for themselves."""
+    return isinstance(name, str) and name not in _SHELL_NAMES and not _HISTORY.fullmatch(name)
+
+
+@dataclass
+class Usage:
+    needs: set[str] = field(default_factory=set)  # read before anything could have bound them
+    may_read: set[str] = field(default_factory=set)  # read after a conditional binding, or by a magic
+    in_functions: set[str] = field(default_factory=set)  # read whenever one of its functions is called
+    binds: set[str] = field(default_factory=set)  # bound by any run that reaches the end
+
+
+def usage_of(tree: ast.Module) -> Usage:
+    usage = Usage()
+    maybe_bound: set[str] = set()
+    for statement in tree.body:
+        stored = set()
+        for name, context in _events(statement, frozenset()):
+            if context == "store":
+                stored.add(name)
+            elif name not in usage.binds:
+                sure = context == "load" and name not in maybe_bound and name not in stored
+                (usage.needs if sure else usage.may_read).add(name)
+        maybe_bound |= stored
+        usage.binds |= bound_by(statement)
+    code = compile(tree, "<usage>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    usage.in_functions = {name for inner in _inner_code(code) for name in _function_reads(inner)}
+    return usage
+
+
+def bound_by(statement: ast.stmt) -> set[str]:
+    """The names that a statement is sure to bind if it completes."""
+    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        return {statement.name}
+    if isinstance(statement, (ast.Import, ast.ImportFrom)):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names} - {"*"}
+    if isinstance(statement, ast.With):
+        return {name for inner in statement.body for name in bound_by(inner)}
+    if isinstance(statement, ast.Assign):
+        targets = statement.targets
+    elif isinstance(statement, (ast.AugAssign, ast.AnnAssign)) and statement.value:
+        targets = [statement.target]
+    else:
+        return set()
+    nodes = (node for target in targets for node in ast.walk(target))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def _events(node: ast.AST, local: frozenset[str]) -> Iterator[tuple[str, str]]:
+    """Each name that runs with the statement, in the order of evaluation."""
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Name) and node.id not in local:
+        yield node.id, "store" if isinstance(node.ctx, ast.Store) else "load"
+    elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+        yield node.target.id, "load"
+    elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.NamedExpr)) and node.value:
+        children.sort(key=lambda child: child is not node.value)
+    elif isinstance(node, ast.For):
+        children.sort(key=lambda child: child is not node.iter)
+    elif isinstance(node, _FUNCTIONS):
+        body = node.body if isinstance(node.body, list) else [node.body]
+        children = [child for child in children if child not in body]
+    elif isinstance(node, _COMPREHENSIONS):
+        targets = (name for loop in node.generators for name in ast.walk(loop.target))
+        local |= {name.id for name in targets if isinstance(name, ast.Name)}
+    elif isinstance(node, ast.ExceptHandler) and node.name:
+        yield node.name, "store"
+    elif isinstance(node, ast.Call) and _hides_code(node):
+        for text in (arg.value for arg in node.args if isinstance(arg, ast.Constant)):
+            yield from ((word, "guess") for word in re.findall(r"[^\W\d]\w*", str(text)))
+    for child in children:
+        yield from _events(child, local)
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)):
+        yield from ((name, "store") for name in bound_by(node))
+
+
+def _hides_code(call: ast.Call) -> bool:
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    return name in ("run_line_magic", "run_cell_magic", "system", "getoutput", "eval", "exec")
+
+
+def _inner_code(code: types.CodeType) -> list[types.CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+
+
+def _function_reads(code: types.CodeType) -> set[str]:
+    if code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>"):  # these run with their statement
+        return {name for inner in _inner_code(code) for name in _function_reads(inner)}
+    return set(globals_read(code))
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_read(code: types.CodeType) -> frozenset[str]:
+    names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return frozenset(names).union(*map(globals_read, _inner_code(code)))
+
+
+def functions_in(value: Any, depth: int = 4) -> Iterator[types.FunctionType]:
+    """The functions behind a function, class or decorator, found without running any of its code."""
+    kind = type(value)
+    inner: list[object] = []
+    if kind is types.FunctionType:
+        yield value
+        inner = [vars(value).get("__wrapped__"), *_closure_of(value)]
+    elif issubclass(kind, type):
+        inner = list(vars(value).values())
+    elif kind in (staticmethod, classmethod, types.MethodType):
+        inner = [value.__func__]
+    elif kind is property:
+        inner = [value.fget, value.fset]
+    elif kind is functools.partial:
+        inner = [value.func]
+    elif kind is type(globals_read):
+        inner = [value.__wrapped__]
+    for other in inner if depth else ():
+        yield from functions_in(other, depth - 1)
+
+
+def _closure_of(function: object) -> list[object]:
+    found: list[object] = []
+    for cell in getattr(function, "__closure__", None) or ():
+        try:
+            if type(cell.cell_contents) is types.FunctionType:
+                found.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            continue
+    return found

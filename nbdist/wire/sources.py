@@ -1,0 +1,107 @@
+"""Which files are the user's, what cells are called, and their text."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist.records.frames import Frame
+
+MOST_FRAMES = 200
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
+_INSTALLED = re.compile(r"[/\\]((site|dist)-packages|torchinductor_[^/\\]*|transformers_modules)[/\\]")
+_CELL = re.compile(r"<(distributed|ipython-input)-")
+# Libraries even when they are installed from a checkout.
+_FRAMEWORKS = ("torch", "accelerate", "deepspeed", "transformers", "lightning", "IPython")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A cell's text, for a process that cannot read it from a file."""
+
+    filename: str
+    label: str
+    text: str
+
+
+_labels: dict[str, str] = {}
+
+
+def register(source: Source) -> None:
+    _labels[source.filename] = source.label
+    # With no modification time, linecache never drops the entry.
+    lines = [line + "\n" for line in source.text.split("\n")]
+    linecache.cache[source.filename] = (len(source.text), None, lines, source.filename)
+
+
+def cell_source(filename: str) -> Source | None:
+    name = label(filename)
+    text = "".join(linecache.getlines(filename)).removesuffix("\n")
+    return None if name == filename else Source(filename, name, text)
+
+
+def adopt_kernel_labels() -> None:
+    """Keep the names that the running shell gives its cells, before another shell replaces it."""
+    for filename in _kernel_cells():
+        _labels[filename] = label(filename)
+
+
+def label(filename: str) -> str:
+    if filename in _labels:
+        return _labels[filename]
+    count = _kernel_cells().get(filename)
+    return filename if count is None else f"Cell In[{count}]"
+
+
+def _kernel_cells() -> dict[str, int]:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    return getattr(getattr(shell, "compile", None), "_filename_map", {})
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+@functools.lru_cache(maxsize=8192)
+def is_users(filename: str) -> bool:
+    if filename.startswith("<") or not filename:
+        return bool(_CELL.match(filename)) or filename == "<stdin>"
+    if filename.startswith((_PACKAGE, _STANDARD_LIBRARY, _SCRIPTS)) or _INSTALLED.search(filename):
+        return False
+    homes = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    return not any(home and filename.startswith(os.path.dirname(home) + os.sep) for home in homes)
+
+
+def frame_at(filename: str, line: int | None, function: str) -> Frame:
+    source = linecache.getline(filename, line or 0).strip()[:300]
+    return Frame(label(filename), line or 0, function, source, is_users(filename))
+
+
+def visible(filenames: Sequence[str]) -> list[int]:
+    """Of a stack given outermost first, the frames between nbdist's call of the user's code and its gate."""
+    kept: list[int] = []
+    seen_user = inside = False
+    for index, filename in enumerate(filenames):
+        if is_ours(filename):
+            if filename.endswith("rank/tasks.py"):
+                kept, seen_user = [], False
+            inside = bool(kept)
+            continue
+        if is_users(filename):
+            if not seen_user:
+                kept = []  # how the thread or the event loop got here
+            seen_user, inside = True, False
+        if not inside:
+            kept.append(index)
+    half = MOST_FRAMES // 2
+    return kept if len(kept) <= MOST_FRAMES else kept[:half] + kept[-half:]

@@ -1,0 +1,77 @@
+"""An exception as a record. Nothing of it is pickled, so any exception can be reported."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import traceback
+from types import FrameType
+
+import torch
+
+from nbdist.rank import stacks
+from nbdist.rank.interrupts import time_limit
+from nbdist.records.frames import Frame, Raised
+
+_MOST_LINKED = 24
+_MOST_TENSORS = 12
+_LONGEST_MESSAGE = 10_000
+
+
+def record(error: BaseException, seen: set[int] | None = None) -> Raised:
+    seen = set() if seen is None else seen
+    seen.add(id(error))
+
+    def linked(other: BaseException | None) -> Raised | None:
+        return record(other, seen) if other is not None and id(other) not in seen and len(seen) < _MOST_LINKED else None
+
+    positions = stacks.visible(traceback.walk_tb(error.__traceback__))
+    frames = zip(positions, stacks.as_stack(positions), strict=True)
+    is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
+    notes = getattr(error, "__notes__", None)
+    return Raised(
+        type(error).__name__,
+        _message(error),
+        tuple(_with_tensors(frame, live) for (live, _), frame in frames),
+        cause=linked(error.__cause__),
+        context=None if error.__suppress_context__ else linked(error.__context__),
+        members=tuple(filter(None, map(linked, getattr(error, "exceptions", ()) if is_group else ()))),
+        notes=tuple(note for note in notes if isinstance(note, str)) if isinstance(notes, list) else (),
+    )
+
+
+def chain(error: BaseException | None) -> list[BaseException]:
+    """An exception and all that led to it."""
+    found: list[BaseException] = []
+    while error is not None and not any(error is each for each in found):
+        found.append(error)
+        error = error.__cause__ or error.__context__
+    return found
+
+
+def _message(error: BaseException) -> str:
+    try:
+        with time_limit(0.5):
+            text = str(error).encode(errors="backslashreplace").decode()
+    except BaseException as failure:
+        return f"<its __str__ failed with {type(failure).__name__}>"
+    if len(text) > _LONGEST_MESSAGE:
+        half = _LONGEST_MESSAGE // 2
+        text = f"{text[:half]} [{len(text) - 2 * half} characters cut] {text[-half:]}"
+    return text
+
+
+def _with_tensors(frame: Frame, live: FrameType) -> Frame:
+    variables = live.f_locals
+    # At the top of a cell the locals are the whole notebook: keep to those on the line.
+    names = dict.fromkeys(re.findall(r"\w+", frame.source)) if frame.function == "<module>" else variables
+    found = [(name, variables[name]) for name in list(names) if name in variables]
+    tensors = [(str(name), _describe(value)) for name, value in found if issubclass(type(value), torch.Tensor)]
+    return dataclasses.replace(frame, tensors=tuple(tensors[:_MOST_TENSORS]))
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    try:
+        return f"{list(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')} {tensor.device}"
+    except Exception:  # nested tensors have no one shape
+        return type(tensor).__name__

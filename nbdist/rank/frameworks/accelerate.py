@@ -1,0 +1,44 @@
+"""Hugging Face Accelerate, and the Transformers Trainer on top of it."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+from nbdist.rank.frameworks.site import Explainers, Site, during
+from nbdist.rank.imports import when_imported
+
+
+def _in_mapping(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+    """Accelerate gathers and reduces a dictionary one value at a time, in each rank's own order."""
+    key = frame.f_locals.get("k")
+    if type(key) is str:
+        site.mean("key", "", (key,))
+
+
+EXPLAINERS: Explainers = {
+    "accelerate/utils/operations.py": {"<dictcomp>": _in_mapping, "recursively_apply": _in_mapping},
+    "accelerate/accelerator.py": {"save_state": during("save"), "get_state_dict": during("save")},
+    "transformers/trainer.py": {"save_model": during("save"), "_save_checkpoint": during("save")},
+}
+
+
+def prepare(on_cpu: bool) -> None:
+    def adapt(state: Any) -> None:
+        # What the kernel made says "one process", and every later Accelerator would share it.
+        for shared in (state.PartialState, state.AcceleratorState, state.GradientState):
+            shared._reset_state()
+        if on_cpu:
+            _count_cpu_ranks(state.PartialState)
+
+    when_imported("accelerate.state", adapt)
+
+
+def _count_cpu_ranks(partial_state: Any) -> None:
+    """ACCELERATE_USE_CPU would do this too, but it also turns the DeepSpeed plugin off without a word."""
+    choose = partial_state._prepare_backend
+
+    def prepare_backend(self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        return choose(self, True, *args, **kwargs)
+
+    partial_state._prepare_backend = prepare_backend

@@ -1,0 +1,191 @@
+"""DistributedDataParallel."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist.rank.frameworks.site import Explainers, Site, means
+from nbdist.records.calls import Call
+from nbdist.records.evidence import Replica
+from nbdist.records.words import quoted
+
+_GRADIENTS = "DDP gradient sync"
+_ALWAYS_COMPARED = 1_000_000  # elements; a larger model is compared only after a cell that may have changed it
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class _Tracked:
+    ordinal: tuple[int, int]
+    versions: list[tuple[int, int, int]] | None = None
+    checksums: tuple[tuple[str, int], ...] = ()
+
+
+_models: weakref.WeakKeyDictionary[Any, _Tracked] = weakref.WeakKeyDictionary()
+_built: Counter[str] = Counter()
+_generation = 0
+
+
+def _constructing(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+    model = frame.f_locals["self"]
+    if model not in _models:
+        _built[model.process_group.group_name] += 1
+        _models[model] = _Tracked((_generation, _built[model.process_group.group_name]))
+    names = tuple(name for name, _ in _parameters(model))
+    site.mean("ddp.setup", "DDP comparing and copying parameters at construction", names)
+
+
+def _in_backward(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+    if direct and primitive == "all_reduce" and _models:
+        site.mean("ddp.gradients", _GRADIENTS)
+
+
+def _broadcasting_buffers(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+    site.mean("ddp.buffers", "DDP buffer broadcast in forward")
+
+
+def _before_forward(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+    if direct and primitive == "broadcast":
+        site.mean("ddp.buckets", "DDP agreeing on gradient buckets in forward")
+
+
+_HOOK = means("ddp.hook", f"{_GRADIENTS} by a communication hook")
+EXPLAINERS: Explainers = {
+    "torch/nn/parallel/distributed.py": {
+        "__init__": _constructing,
+        "_sync_buffers": _broadcasting_buffers,
+        "_pre_forward": _before_forward,
+    },
+    "torch/autograd/graph.py": {"_engine_run_backward": _in_backward},
+    "ddp_comm_hooks/default_hooks.py": {"_allreduce_fut": _HOOK, "_compress_hook": _HOOK},
+    "ddp_comm_hooks/powerSGD_hook.py": {"powerSGD_hook": _HOOK},
+    "torch/distributed/algorithms/join.py": {
+        "notify_join_context": means("ddp.join", "Join counting the ranks that still have inputs"),
+        "__exit__": means("ddp.join", "Join standing in for a rank that has run out of inputs"),
+    },
+    "torch/nn/modules/_functions.py": {
+        "forward": means("ddp.batchnorm", "SyncBatchNorm sharing statistics in forward"),
+        "backward": means("ddp.batchnorm", "SyncBatchNorm sharing gradients in backward"),
+    },
+}
+
+
+def _ready_models() -> list[Any]:
+    return [model for model in list(_models) if hasattr(model, "reducer")]
+
+
+def _parameters(model: Any) -> Iterator[tuple[str, Any]]:
+    ignored = getattr(model, "parameters_to_ignore", ())
+    return ((name, p) for name, p in model.module.named_parameters() if name not in ignored)
+
+
+def name_bucket(call: Call) -> Call:
+    """Say whose gradients a call carries. Only after backward has unwound: it holds the reducer's mutex."""
+    if call.origin != "ddp.gradients":
+        return call
+    names: list[str] = []
+    with contextlib.suppress(Exception):
+        names = _bucket_of(call)
+    about = f" for {quoted(names, 3)}" if names else ""
+    backward = re.search(r"(\w[\w.]*)?backward\([^()]*\)", call.source)
+    source = f", from `{backward.group()}`" if backward else " in backward"
+    return dataclasses.replace(call, purpose=f"{_GRADIENTS}{about}{source}", names=tuple(names))
+
+
+def _bucket_of(call: Call) -> list[str]:
+    matches = []
+    for model in _ready_models():
+        names = {id(p): name for name, p in _parameters(model)}
+        same_group = model.process_group.group_name == call.group_name
+        for bucket in model.reducer._get_zeros_like_grad_buckets() if same_group else ():
+            if bucket.buffer().numel() == math.prod(call.shapes[0]):
+                matches.append((_is_mid_step(model), [names[id(p)] for p in bucket.parameters()]))
+    likely = {tuple(names) for mid_step, names in matches if mid_step or not any(m for m, _ in matches)}
+    return list(likely.pop()) if len(likely) == 1 else []  # buckets of equal size cannot be told apart
+
+
+def _unfinished_step(model: Any) -> str:
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def _is_mid_step(model: Any) -> bool:
+    return bool(_unfinished_step(model))
+
+
+def unused_parameters() -> tuple[str, ...]:
+    """Those that got no gradient in a backward pass that ran to its end."""
+    unused: list[str] = []
+    for model in _ready_models():
+        with contextlib.suppress(Exception):
+            listed = re.search(r"indices which did not receive grad for rank \d+: ([\d ]+)", _unfinished_step(model))
+            names = [name for name, p in _parameters(model) if p.requires_grad]
+            unused += [names[int(index)] for index in listed.group(1).split()] if listed else []
+    return tuple(unused)
+
+
+def non_finite_gradients() -> tuple[str, ...]:
+    parameters = (item for model in _ready_models() for item in _parameters(model))
+    graded = ((name, p.grad) for name, p in parameters if p.grad is not None and not p.grad.is_sparse)
+    return tuple(f"{name}.grad" for name, grad in graded if not bool(grad.isfinite().all()))
+
+
+def recover() -> None:
+    """Every rank does the same, so that all agree again on the collectives that a step makes."""
+    for model in _ready_models():
+        model.reducer._reset_state()
+        model._has_rebuilt_buckets = False
+        model.require_forward_param_sync = True
+
+
+def restart_ordinals(generation: int) -> None:
+    """A failure may have let only some ranks build a model. Later ones must still be numbered alike."""
+    global _generation
+    _generation = generation
+    _built.clear()
+
+
+def replicas(namespace: dict[str, Any], synced: bool, lasted: bool) -> tuple[Replica, ...]:
+    found = []
+    for model in _ready_models():
+        hooks = [getattr(hook, "__name__", "") for hook, _ in getattr(model, "_comm_hooks", ())]
+        if any("localSGD" in hook or "noop" in hook for hook in hooks):
+            continue  # these replicas are meant to differ
+        tracked = _models[model]
+        parameters = [(name, p) for name, p in _parameters(model) if type(p) is torch.nn.Parameter]
+        versions = [(p._version, p.data_ptr(), id(p.grad)) for _, p in parameters]
+        before = tracked.checksums
+        small = sum(p.numel() for _, p in parameters) <= _ALWAYS_COMPARED
+        if small or lasted or versions != tracked.versions:
+            tracked.versions, tracked.checksums = versions, _checksums(parameters)
+        name = next((name for name, value in namespace.items() if value is model and name[0] != "_"), "")
+        group = model.process_group
+        ranks = tuple(torch.distributed.get_process_group_ranks(group))
+        changed = before != tracked.checksums
+        found.append(Replica(name, tracked.ordinal, group.group_name, ranks, tracked.checksums, synced, changed))
+    return tuple(found)
+
+
+def _checksums(parameters: list[tuple[str, Any]]) -> tuple[tuple[str, int], ...]:
+    """Sums of the bits as integers: exact, whatever order the device adds them in."""
+    sums = []
+    for _, parameter in parameters:
+        values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
+        bits = values.reshape(-1).view(_BITS[values.element_size()])
+        sums.append(bits.sum(dtype=bits.dtype).long().to(parameters[0][1].device))
+    totals = torch.stack(sums).tolist() if sums else []
+    return tuple(zip((name for name, _ in parameters), totals, strict=True))

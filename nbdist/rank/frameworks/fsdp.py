@@ -1,0 +1,58 @@
+"""FSDP2 (`fully_shard`), and labels for the older FullyShardedDataParallel."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+from nbdist.rank.frameworks.site import Explainer, Explainers, Site, means
+
+
+def _on_layer(origin: str, action: str) -> Explainer:
+    def explain(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+        layer = frame.f_locals["self"]._module_fqn
+        what = f"`{layer}`" if layer else "the root module"
+        name = primitive.removesuffix("_into_tensor").removesuffix("_tensor").replace("_", "-")
+        # The name is None until the first forward pass through the root.
+        site.mean(origin, f"FSDP {name} of {action}{what}", () if layer is None else (layer or "(root)",))
+
+    return explain
+
+
+EXPLAINERS: Explainers = {
+    "_fully_shard/_fsdp_param_group.py": {
+        "unshard": _on_layer("fsdp.gather", ""),
+        "post_backward": _on_layer("fsdp.gradients", "the gradients of "),
+    },
+    "fsdp/_flat_param.py": {"_all_gather_flat_param": means("fsdp.gather", "FSDP all-gather of parameters")},
+    "fsdp/_runtime_utils.py": {"_reduce_grad": means("fsdp.gradients", "FSDP reduce-scatter of gradients")},
+}
+
+
+def recover() -> None:
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for module in list(registry._module_state_mapping) if registry else ():
+        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+        if state is not None and state._is_root:
+            if hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
+            else:
+                _reset_by_hand(state)
+
+
+def _reset_by_hand(root: Any) -> None:
+    """For a torch older than `reset_iter_state`."""
+    idle = type(root._training_state).IDLE
+    root._comm_ctx.all_gather_state = root._comm_ctx.reduce_scatter_state = None
+    root._comm_ctx.post_forward_order.clear()
+    for state in root._state_ctx.all_states:
+        state._modules_to_run_forward.clear()
+        state._training_state = idle
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            group._all_gather_result = group._partial_reduce_output = None
+            group._post_forward_indices.clear()
+            group._training_state = idle
+            group._to_sharded()
+    root._state_ctx.iter_forward_root = None
+    root._state_ctx.post_backward_final_callback_queued = False

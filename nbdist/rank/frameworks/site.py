@@ -1,0 +1,41 @@
+"""What is known of a call's origin. Adapters fill it in, frame by frame, innermost first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    lines: tuple[tuple[str, int], ...] = ()  # the user's frames, innermost first
+    api: str = ""  # the outermost torch.distributed function; none for a call from C++
+    origin: str = ""
+    purpose: str = ""
+    during: str = ""
+    identity: tuple[str, ...] = ()
+    blocking: bool = False
+    main: bool = True
+
+    def mean(self, origin: str, purpose: str, identity: tuple[str, ...] = ()) -> None:
+        """The innermost explanation stands."""
+        if not self.origin:
+            self.origin, self.purpose, self.identity = origin, purpose, identity
+
+
+# Given a library's frame, the site, the primitive, and whether that frame called straight into C++.
+Explainer = Callable[[FrameType, Site, str, bool], None]
+Explainers = dict[str, dict[str, Explainer]]  # by the end of the file's path, then by function name
+
+
+def means(origin: str, purpose: str) -> Explainer:
+    return lambda frame, site, primitive, direct: site.mean(origin, purpose)
+
+
+def during(activity: str) -> Explainer:
+    def explain(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+        site.mean(activity, primitive)
+        site.during = f"during {activity}"
+
+    return explain

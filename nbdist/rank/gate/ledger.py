@@ -1,0 +1,131 @@
+"""This rank's account of its calls, in bounded memory."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from nbdist.rank.frameworks.site import Site
+from nbdist.rank.gate.groups import Group
+from nbdist.rank.gate.signatures import Signature
+from nbdist.rank.syntax import argument_names
+from nbdist.records.calls import Call
+from nbdist.records.evidence import Suspicion
+from nbdist.records.frames import Frame
+from nbdist.wire import sources
+
+HISTORY = 2000
+_MOST_SUSPICIONS = 16  # of each kind in a cell
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    signature: Signature
+    group: Group
+    site: Site
+    tensor_ids: tuple[int, ...] = ()
+    peer: int | None = None
+    tag: int = 0
+    limit: float | None = None
+    serial: int = 0
+    seq: int = 0
+    cell: int = 0
+    time: float = 0.0
+    waited: float = 0.0
+    names: tuple[str, ...] = ()  # when found by looking at the variables
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.signature.arguments.primitive in ("send", "recv")
+
+
+class Ledger:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.history: deque[Entry] = deque(maxlen=HISTORY)
+        self.begin_cell(0)
+
+    def begin_cell(self, cell: int) -> None:
+        self.cell, self.count = cell, 0
+        self.lost_to: dict[int, float] = {}
+        self.origins: set[str] = set()
+        self._by_stack: dict[tuple[tuple[str, int], ...], int] = {}
+        self._suspicions: dict[str, dict[object, tuple[Entry, str]]] = {}
+
+    def record(self, entry: Entry, counter: int) -> None:
+        group, lines = entry.group, entry.site.lines
+        entry.serial = group.serials[counter] = group.serials.get(counter, 0) + 1
+        entry.seq = entry.serial - group.serials_before_cell.get(counter, 0)
+        entry.cell, entry.time = self.cell, time.time()
+        self.count += 1
+        self.history.append(entry)
+        self.origins.add(entry.site.origin)
+        if len(self._by_stack) < 50_000 or lines in self._by_stack:
+            self._by_stack[lines] = self._by_stack.get(lines, 0) + 1
+
+    def suspect(self, kind: str, cause: object, entry: Entry, detail: str = "") -> None:
+        causes = self._suspicions.setdefault(kind, {})
+        if len(causes) < _MOST_SUSPICIONS:
+            causes.setdefault(cause, (entry, detail))
+
+    def suspects(self, kind: str) -> bool:
+        return kind in self._suspicions
+
+    def suspicions(self) -> tuple[Suspicion, ...]:
+        found = [(kind, *each) for kind, causes in self._suspicions.items() for each in causes.values()]
+        return tuple(Suspicion(kind, self.call(entry), detail) for kind, entry, detail in found)
+
+    def calls_by_line(self) -> dict[tuple[str, int], int]:
+        counts: Counter[tuple[str, int]] = Counter()
+        for lines, count in list(self._by_stack.items()):
+            for filename, line in set(lines):
+                counts[sources.label(filename), line] += count
+        return dict(counts)
+
+    def calls(self, most: int = HISTORY) -> tuple[Call, ...]:
+        """The latest calls, oldest first, across cells and failures."""
+        return tuple(map(self.call, list(self.history)[-most:]))
+
+    def call(self, entry: Entry) -> Call:
+        site, group, signature = entry.site, entry.group, entry.signature
+        arguments = signature.arguments
+        stack = tuple(sources.frame_at(filename, line, "") for filename, line in reversed(site.lines))
+        where = stack[-1] if stack else Frame("", 0, "")
+        op = site.api or arguments.primitive
+        named = site.lines and arguments.shapes and not site.purpose
+        return Call(
+            self._rank,
+            op,
+            group.ranks,
+            entry.seq,
+            shapes=arguments.shapes,
+            dtypes=arguments.dtypes,
+            names=entry.names or (argument_names(*site.lines[0], op) if named else ()),
+            file=where.file,
+            line=where.line,
+            source=where.source,
+            device=arguments.device,
+            primitive=arguments.primitive,
+            group_name=group.name,
+            root=None if arguments.root is None else _global_rank(group, arguments.root),
+            reduce_op=arguments.reduce_op,
+            peer=entry.peer,
+            tag=entry.tag,
+            other_shapes=arguments.other_shapes,
+            sends=signature.sends,
+            receives=signature.receives,
+            flaw=signature.flaw,
+            origin=site.origin,
+            purpose=f"{site.purpose} {site.during}".strip() if site.purpose else "",
+            identity=site.identity,
+            stack=stack,
+            cell=entry.cell,
+            serial=entry.serial,
+            time=entry.time,
+            waited=entry.waited,
+        )
+
+
+def _global_rank(group: Group, member: int) -> int:
+    return group.ranks[member] if 0 <= member < len(group.ranks) else member

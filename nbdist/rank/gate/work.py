@@ -1,0 +1,144 @@
+"""The `Work` of a call that is still at the gate."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.rank import torch_private
+from nbdist.rank.gate.machine import Released, Ticket
+
+Wait = Callable[[Ticket, float | None], bool]
+
+# C++ holds only the base of a Python subclass: without these references its wait() would never return.
+_held_for_cpp: set[GatedWork] = set()
+_latest = threading.local()
+_abandoned: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+
+class GatedWork(dist.Work):
+    """Waits at the gate first, where a rank can be seen and released, and then on the backend."""
+
+    def __init__(self, ticket: Ticket, wait: Wait, *, transfer: bool, for_cpp: bool) -> None:
+        super().__init__()
+        self._ticket, self._wait_at_gate = ticket, wait
+        self._needs_wait = transfer  # gloo abandons a transfer whose Work is dropped
+        self._promise: torch.futures.Future[Any] | None = None
+        self._lock = threading.Lock()
+        _latest.work = self
+        if for_cpp:
+            _held_for_cpp.add(self)
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else 0
+        try:
+            if not self._wait_at_gate(self._ticket, seconds if seconds > 0 else None):
+                raise RuntimeError(f"Timed out waiting {seconds * 1000:.0f}ms for the operation to complete")
+        finally:
+            _held_for_cpp.discard(self)
+        work = self._backend_work()
+        self._needs_wait = False
+        return True if work is None else work.wait(timeout) if timeout else work.wait()
+
+    def get_future(self) -> Any:
+        _held_for_cpp.discard(self)
+        with self._lock:
+            if self._ticket.launched and not self._ticket.released:
+                return self._backend_work().get_future()
+            self._promise = promise = self._promise or torch.futures.Future()
+        if self._ticket.settled:
+            self.settled()
+        # Only an exception inside `then` fails a future in a way that C++ waiters see.
+        return promise.then(lambda done: done.value()())
+
+    def settled(self) -> None:
+        with self._lock:
+            promise, self._promise = self._promise, None
+        if promise:
+            # The future's callbacks may wait on later collectives, so they must not run in the gate.
+            threading.Thread(target=self._keep, args=(promise,), name="nbdist-future", daemon=True).start()
+
+    def is_completed(self) -> bool:
+        if not self._wait_at_gate(self._ticket, 0):
+            return False
+        work = self._backend_work()
+        return work is None or bool(work.is_completed())
+
+    def is_success(self) -> bool:
+        return not self._ticket.launched or bool(self._backend_work().is_success())
+
+    def exception(self) -> Any:
+        return self._ticket.error
+
+    def result(self) -> Any:
+        return self._launched().result()
+
+    def synchronize(self) -> None:
+        self._launched().synchronize()
+
+    def block_current_stream(self) -> None:
+        self._launched().block_current_stream()
+
+    def source_rank(self) -> int:
+        return int(self._ticket.note.group.ranks.index(self._ticket.peers[0]))
+
+    _source_rank = source_rank
+
+    def _launched(self) -> Any:
+        self._wait_at_gate(self._ticket, None)
+        return self._backend_work()
+
+    def _backend_work(self) -> Any:
+        if self._ticket.error:
+            raise self._ticket.error
+        return backend_work(self._ticket.result)
+
+    def _keep(self, promise: torch.futures.Future[Any]) -> None:
+        def fail() -> None:
+            raise error
+
+        error: BaseException = Released("nbdist released this call")
+        if not self._ticket.released:
+            try:
+                future = self._backend_work().get_future()
+                future.add_done_callback(lambda done: promise.set_result(done.value))
+                return
+            except Exception as raised:
+                error = raised
+        promise.set_result(fail)
+
+    def __del__(self) -> None:
+        if self._needs_wait and self._ticket.launched and not self._ticket.released:
+            _abandoned.put(self._ticket.result)
+
+
+def backend_work(result: Any) -> Any:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else dist.Work.unbox(boxed)
+
+
+def start_finishing_abandoned_transfers() -> None:
+    """A send that nobody waits for must still arrive: its receiver has been told that it will."""
+
+    def finish() -> None:
+        while True:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                backend_work(_abandoned.get()).wait()
+
+    threading.Thread(target=finish, name="nbdist-transfers", daemon=True).start()
+
+
+def let_go() -> None:
+    """After a failure nothing will wait for the calls that were open."""
+    _held_for_cpp.clear()
+    _latest.work = None
+
+
+torch_private.hide_from_dynamo(GatedWork.wait, GatedWork.get_future, GatedWork.is_completed)

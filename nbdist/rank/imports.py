@@ -1,0 +1,51 @@
+"""Adapt a library at the moment the user imports it, without importing it for them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[Any], None]] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        adapt = self.waiting.pop(name, None)  # popped, so that the search below passes over this finder
+        if adapt is None:
+            return None
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.waiting[name] = adapt
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_adapt(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name and self.waiting.pop(name, None):
+                    _adapt(adapt, module)
+
+            spec.loader.exec_module = execute_and_adapt
+        return spec
+
+
+_watcher = _Watcher()
+
+
+def when_imported(name: str, adapt: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        _adapt(adapt, sys.modules[name])
+        return
+    _watcher.waiting[name] = adapt
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
+def _adapt(adapt: Callable[[Any], None], module: Any) -> None:
+    with contextlib.suppress(AttributeError):  # a release with other private names runs unadapted
+        adapt(module)

@@ -1,0 +1,116 @@
+"""Raising KeyboardInterrupt in a task, once, and never where it would break an agreement or a message."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from nbdist.rank.stacks import frames_from
+from nbdist.wire import sources
+
+# Leaving a gate between its post and its launch would strand peers in the backend.
+_UNBROKEN = ("/rank/gate/", "/rank/output.py", "/rank/runtime.py", "/wire/channel.py")
+_STUCK_SECONDS = 0.3
+
+
+class Interrupts:
+    def __init__(self, already_released: Callable[[], bool], free_from_backend: Callable[[], None]) -> None:
+        self._already_released, self._free_from_backend = already_released, free_from_backend
+        self._main = threading.get_ident()
+        self._job: int | None = None  # while a task may be interrupted
+        self._requested = -1
+        self._put_off = False
+        self._heard = 0.0
+        self._ended = threading.Event()
+        self.delivered = False
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, self._handle)
+
+    @property
+    def requested(self) -> bool:
+        return self._job == self._requested
+
+    def arm(self, job: int) -> None:
+        signal.signal(signal.SIGINT, self._handle)  # an earlier cell may have installed its own
+        self._ended = threading.Event()
+        self.delivered, self._job = False, job
+        self.raise_if_requested()
+
+    def disarm(self) -> None:
+        self._job = None
+        self._ended.set()
+
+    def request(self, job: int) -> None:
+        self._requested = job
+        if self._job == job:
+            threading.Thread(target=self._insist, args=(self._ended,), name="nbdist-stop", daemon=True).start()
+
+    def raise_if_requested(self) -> None:
+        # Once only: a second would cut short the user's own clean-up.
+        if self.requested and not self.delivered and not self._already_released():
+            self.delivered = True
+            raise KeyboardInterrupt
+
+    def raise_if_safe(self) -> None:
+        """For a stream that has just sent a whole message."""
+        if self.requested and threading.get_ident() == self._main:
+            callers = list(frames_from(sys._getframe()))
+            printers = itertools.dropwhile(lambda each: sources.is_ours(each.f_code.co_filename), callers)
+            if not any(map(_is_unbroken, printers)):
+                self.raise_if_requested()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._heard = time.monotonic()
+        if self._job is None:
+            return
+        if any(map(_is_unbroken, frames_from(frame))):
+            self._put_off = True
+        elif self.requested:
+            self.raise_if_requested()
+        else:
+            raise KeyboardInterrupt  # somebody signalled this rank directly
+
+    def _insist(self, ended: threading.Event) -> None:
+        self._put_off, sent = True, 0.0
+        while not self.delivered:
+            if self._put_off:
+                self._put_off, sent = False, time.monotonic()
+                signal.pthread_kill(self._main, signal.SIGINT)
+            elif self._heard < sent < time.monotonic() - _STUCK_SECONDS:
+                # No Python has run since the signal: the thread is in C, perhaps waiting in a backend.
+                self._free_from_backend()
+                sent = 0.0
+            if ended.wait(0.003):
+                return
+
+
+def _is_unbroken(frame: FrameType) -> bool:
+    filename = frame.f_code.co_filename
+    return sources.is_ours(filename) and any(part in filename for part in _UNBROKEN)
+
+
+class TooSlow(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise TooSlow in a block on the main thread, for `__str__` and the like, which may never return."""
+
+    def expire(number: int, frame: FrameType | None) -> None:
+        raise TooSlow
+
+    handler = signal.signal(signal.SIGALRM, expire)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, *timer)

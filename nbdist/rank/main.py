@@ -1,0 +1,112 @@
+"""The entry point of a rank's process, forked or spawned."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import datetime
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from nbdist.rank import exceptions, frameworks, prompts, tasks
+from nbdist.rank.runtime import Rank
+from nbdist.records.messages import Descriptors, Ready, Setup
+from nbdist.wire import descriptors, inheritance, pickling
+from nbdist.wire.channel import Channel
+
+_MEETING_TIME = datetime.timedelta(minutes=30)  # the kernel watches the start, and can be interrupted
+
+
+def run_forked(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> NoReturn:
+    os.setsid()  # Jupyter interrupts the kernel's whole process group
+    gc.freeze()  # a collection would write to, and so copy, every page shared with the kernel
+    asyncio.set_event_loop(None)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    pickling.after_fork(namespace)
+    _run(setup, files, Channel(socket.socket(fileno=files.channel)), namespace)
+
+
+def run_spawned(channel_descriptor: int) -> NoReturn:
+    os.set_inheritable(channel_descriptor, False)
+    channel = Channel(socket.socket(fileno=channel_descriptor))
+    setup, files = channel.receive()
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    _run(setup, files, channel, vars(main))
+
+
+def _run(setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str, Any]) -> NoReturn:
+    leave = os._exit
+    try:
+        os.environ.update(setup.environment)
+        _dump_stack_at_death(files.dump)
+        rank = Rank(setup, files, channel, namespace)
+        try:
+            notices = _join(rank, files)
+        except Exception as error:
+            rank.send(Ready(os.getpid(), socket.gethostname(), error=exceptions.record(error)))
+            leave(1)
+        rank.send(Ready(os.getpid(), socket.gethostname(), tuple(notices)))
+        tasks.serve(rank)
+        tasks.wind_down(rank)
+        leave(0)
+    except BaseException:
+        os.write(2, traceback.format_exc().encode())
+    leave(1)  # never return into the kernel's code, or run its exit handlers
+
+
+def _join(rank: Rank, files: Descriptors) -> list[str]:
+    setup = rank.setup
+    atexit._clear()
+    if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+        _ = rank.shell  # the kernel's shell would display through the kernel's sockets
+    if setup.cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, setup.cores)
+    torch.set_num_threads(setup.threads)
+    inheritance.apply(setup.inherited)
+    if rank.device.type != "cpu":
+        torch.accelerator.set_device_index(rank.device.index)
+    if setup.store_port is None:
+        store = next(dist.rendezvous("env://", setup.rank, setup.world_size, timeout=_MEETING_TIME))[0]
+    else:
+        hosting: dict[str, Any] = {"is_master": files.store is not None, "master_listen_fd": files.store}
+        store = dist.TCPStore("127.0.0.1", setup.store_port, timeout=_MEETING_TIME, wait_for_workers=False, **hosting)
+    store = dist.PrefixStore("nbdist", store)
+    dist.init_process_group(setup.backend, store=store, rank=setup.rank, world_size=setup.world_size)
+    if rank.device.type != "cpu":
+        dist.all_reduce(torch.zeros(1, device=rank.device))  # creates the communicator while all are here
+    rank.adopt_default_group(store)
+    prompts.install(rank)
+    frameworks.prepare(on_cpu=rank.device.type == "cpu")
+    return rank.default_group.gate_new_groups()
+
+
+def _dump_stack_at_death(dump: int) -> None:
+    os.set_inheritable(dump, False)
+    descriptors.keep_private(dump)
+    faulthandler.enable(dump, all_threads=True)
+    faulthandler.register(signal.SIGUSR2, dump, all_threads=True)  # works with the GIL held
+    faulthandler.register(signal.SIGTERM, dump, all_threads=True, chain=True)
+    pid, leave, kill = os.getpid(), os._exit, os.kill
+
+    # No handler runs for these two, but the caller's line is the very thing that the user will ask for.
+    def _exit(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            faulthandler.dump_traceback(dump, all_threads=True)
+        leave(status)
+
+    def kill_after_dump(target: int, number: int, /) -> None:
+        if target == os.getpid() == pid and number == signal.SIGKILL:
+            faulthandler.dump_traceback(dump, all_threads=True)
+        kill(target, number)
+
+    vars(os).update(_exit=_exit, kill=kill_after_dump)

@@ -1,0 +1,129 @@
+"""A rank's stdout and stderr.
+
+Python's writes go down the channel, in order with displays. C code and child processes write to
+descriptors 1 and 2: pipes that another process reads, so that nothing is lost in a crash and a writer that
+holds the GIL cannot block on its own reader.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from nbdist.rank import torch_private
+from nbdist.rank.imports import when_imported
+from nbdist.records.messages import Printed
+
+_CHUNK = 1 << 16
+_libc = ctypes.CDLL(None)
+
+
+class _Stream(io.TextIOBase):
+    encoding, errors, line_buffering, mode = "utf-8", "replace", True, "w"
+
+    def __init__(self, name: str, descriptor: int, send: Callable[[Printed], None]) -> None:
+        self.name, self._descriptor, self._send = name, descriptor, send
+        self._pid = os.getpid()
+        self._unsent: dict[int, str] = {}  # by thread, so that threads do not mix within a line
+        self.buffer = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        thread = threading.get_ident()
+        unsent = self._unsent.pop(thread, "") + text
+        if "\n" in text or "\r" in text or len(unsent) > _CHUNK:
+            self._emit(unsent)
+        elif unsent:
+            self._unsent[thread] = unsent
+        return len(text)
+
+    def flush(self) -> None:
+        self._emit(self._unsent.pop(threading.get_ident(), ""))
+
+    def _emit(self, text: str) -> None:
+        for start in range(0, len(text), _CHUNK):
+            chunk = text[start : start + _CHUNK].encode(errors="backslashreplace")
+            with contextlib.suppress(OSError):
+                if os.getpid() == self._pid:
+                    self._send(Printed(self.name, chunk.decode()))
+                else:
+                    os.write(self._descriptor, chunk)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """Stays open: later cells need it."""
+
+    def reconfigure(self, **settings: Any) -> None:
+        """Accepted for scripts that ask for UTF-8 or line buffering, which they already have."""
+
+
+class Output:
+    def __init__(self, stdout: int, stderr: int, send: Callable[[Printed], None]) -> None:
+        self._pipes = {1: stdout, 2: stderr}
+        for pipe in self._pipes.values():
+            os.set_inheritable(pipe, False)
+        self._point_descriptors()
+        self._streams = {"stdout": _Stream("stdout", 1, send), "stderr": _Stream("stderr", 2, send)}
+        for name, stream in self._streams.items():
+            # Log handlers keep the kernel's stream objects, whose sockets a rank must never touch.
+            if type(old := getattr(sys, name)) is not io.TextIOWrapper:
+                with contextlib.suppress(AttributeError):
+                    old.write, old.flush, old.fileno = stream.write, stream.flush, stream.fileno
+            setattr(sys, name, stream)
+        with contextlib.suppress(ValueError):
+            _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, 1, 4096)  # _IOLBF
+        when_imported("tqdm.std", _adapt_tqdm)
+        when_imported("tqdm.notebook", _make_tqdm_textual)
+
+    def repair(self) -> None:
+        """Undo a cell's closing of a stream. One that it replaced on purpose stays."""
+        self._point_descriptors()
+        for name, stream in self._streams.items():
+            if getattr(getattr(sys, name, None), "closed", getattr(sys, name, None) is None):
+                setattr(sys, name, stream)
+            if stream.buffer.closed:
+                stream.buffer = open(stream.fileno(), "wb", buffering=0, closefd=False)  # noqa: SIM115
+
+    def flush(self) -> None:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *self._streams.values()):
+            with contextlib.suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+        _libc.fflush(None)
+
+    def _point_descriptors(self) -> None:
+        for descriptor, pipe in self._pipes.items():
+            os.dup2(pipe, descriptor)
+
+
+def _adapt_tqdm(module: Any) -> None:
+    module.tqdm.set_lock(threading.RLock())  # a kernel thread may have held the old one at the fork
+    module.tqdm._instances.clear()
+    module.tqdm.moveto = lambda self, lines: None  # nested bars share the rank's one line
+
+
+def _make_tqdm_textual(module: Any) -> None:
+    """`tqdm.auto` in the kernel chose the widget bar, which a rank cannot show."""
+    bar = module.tqdm_notebook
+    for name in ("status_printer", "display", "colour", "__iter__", "update", "close", "clear", "reset"):
+        if name in vars(bar):
+            delattr(bar, name)
+
+    def __init__(self: Any, *args: Any, display: bool = True, **kwargs: Any) -> None:
+        super(bar, self).__init__(*args, **{**kwargs, "disable": bool(kwargs.get("disable"))})
+
+    bar.__init__ = __init__
+
+
+torch_private.hide_from_dynamo(_Stream.write, _Stream.flush)

@@ -1,0 +1,1 @@
+"""Read-only looks at a rank, called through `World._probe`."""

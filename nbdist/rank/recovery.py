@@ -1,0 +1,60 @@
+"""After a failure: hand over the evidence, then return to a clean slate."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+from types import FrameType
+
+from nbdist.rank import branches, frameworks, torch_private
+from nbdist.rank.frameworks import ddp
+from nbdist.rank.gate import work
+from nbdist.rank.runtime import Rank
+from nbdist.records.calls import Call
+from nbdist.records.evidence import Evidence
+
+_RECENT = 48
+
+
+def evidence(rank: Rank, open_calls: tuple[Call, ...], took_part: bool) -> Evidence:
+    rank.gate.drain(patience=1.0)
+    rank.groups.sever(everything=False)
+    groups = rank.groups.live().values()
+    # With no gate in the way, any group may hold a call that was never answered.
+    unchecked = not rank.interceptor.checks.collectives
+    facts = Evidence(
+        groups=frozenset(group.key for group in groups),
+        spoiled_groups=frozenset(group.key for group in groups if group.spoiled or unchecked),
+        group_count=torch_private.group_count(),
+    )
+    if not took_part:
+        return facts
+    taken = dict(branches.taken)
+    # A backward pass that was stopped leaves parameters without gradients too, and they are not unused.
+    stopped_in_backward = any(frame.f_code.co_name == "_engine_run_backward" for frame in _failure_frames(rank))
+    return dataclasses.replace(
+        facts,
+        open_calls=tuple(map(ddp.name_bucket, open_calls)),
+        recent=tuple(call for call in rank.ledger.calls(_RECENT) if call.cell == rank.ledger.cell),
+        branches={key: branches.known[key] for key in taken if key in branches.known},
+        taken=taken,
+        calls_by_line=rank.ledger.calls_by_line(),
+        unused_parameters=() if stopped_in_backward else ddp.unused_parameters(),
+    )
+
+
+def _failure_frames(rank: Rank) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(rank.failure.__traceback__)] if rank.failure else []
+
+
+def recover(rank: Rank, generation: int, twins: frozenset[str], group_count: int) -> None:
+    rank.gate.reopen(generation)
+    work.let_go()
+    torch_private.forget_open_coalescing()
+    torch_private.set_group_count(group_count)
+    for problem in frameworks.recover():
+        rank.notice(problem)
+    ddp.restart_ordinals(generation)
+    if twins:
+        rank.interceptor.install()  # it is what routes calls to a twin
+    rank.groups.renew(twins, generation)

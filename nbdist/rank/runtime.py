@@ -1,0 +1,134 @@
+"""One rank: its parts, and the control thread that answers the kernel while the main thread works."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbdist.rank.gate.groups import Groups
+from nbdist.rank.gate.intercept import Interceptor
+from nbdist.rank.gate.ledger import Ledger
+from nbdist.rank.gate.lifecycle import DefaultGroup
+from nbdist.rank.gate.machine import Gate
+from nbdist.rank.gate.mailbox import Mailbox
+from nbdist.rank.interrupts import Interrupts
+from nbdist.rank.output import Output
+from nbdist.rank.status import Observer
+from nbdist.records import messages
+from nbdist.records.messages import Answer, Descriptors, Setup, Task
+from nbdist.records.status import Status
+from nbdist.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from nbdist.rank.shell import RankShell
+
+
+class Rank:
+    def __init__(self, setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str, Any]) -> None:
+        self.setup, self.namespace = setup, namespace
+        self.number, self.device = setup.rank, torch.device(setup.device)
+        self.job = 0
+        self.tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self.failure: BaseException | None = None  # kept, with its frames, for a post-mortem
+        self._channel = channel
+        self._shell: RankShell | None = None
+        self._sending = threading.local()
+        self._refused = threading.Event()
+        self._mailbox = Mailbox(setup.rank, setup.neighbours, files.mailbox, self.send)
+        self.gate = Gate(setup.rank, setup.world_size, self._mailbox, self._refused.set)
+        self.ledger = Ledger(setup.rank)
+        self.observer = Observer(setup.rank, self.gate, self.ledger)
+        self.interrupts = Interrupts(lambda: self.gate.released_main, self._free_from_backend)
+        self.output = Output(files.stdout, files.stderr, self._print)
+        threading.Thread(target=self._control, name="nbdist-control", daemon=True).start()
+        threading.Thread(target=self._report_refusals, name="nbdist-refusals", daemon=True).start()
+
+    def adopt_default_group(self, store: Any) -> None:
+        self.groups = Groups(self.number, store)
+        self.interceptor = Interceptor(self.number, self.gate, self.groups, self.ledger)
+        self.default_group = DefaultGroup(self.groups, self.interceptor, self.namespace)
+
+    @property
+    def shell(self) -> RankShell:
+        if self._shell is None:
+            from nbdist.rank import shell
+
+            self._shell = shell.start(self.namespace, self.send)
+        return self._shell
+
+    def send(self, message: Any) -> None:
+        # A signal handler or finaliser that prints may cut into a send on the same thread.
+        pending: deque[Any] = vars(self._sending).setdefault("pending", deque())
+        pending.append(message)
+        if len(pending) == 1:
+            try:
+                while pending:
+                    with contextlib.suppress(OSError):  # the control thread deals with a lost kernel
+                        self._channel.send(pending[0])
+                    pending.popleft()
+            finally:
+                pending.clear()
+
+    def notice(self, text: str) -> None:
+        self.send(messages.Notice(text))
+
+    def _print(self, printed: messages.Printed) -> None:
+        self.send(printed)
+        self.interrupts.raise_if_safe()  # a loop that only prints is never anywhere else
+
+    def _free_from_backend(self) -> None:
+        if self.gate.closed:
+            self.groups.sever()
+
+    def _control(self) -> None:
+        while True:
+            try:
+                message = self._channel.receive()
+            except EOFError:
+                os.killpg(0, signal.SIGKILL)  # the kernel is gone; take DataLoader workers along
+                return
+            self._obey(message)
+
+    def _obey(self, message: Any) -> None:
+        match message:
+            case messages.Relay():
+                self._mailbox.deliver(message)
+            case Task():
+                self.job, self.observer.finished_at = message.job, None
+                self.tasks.put(message)
+            case messages.Poll(job, deep):
+                self._send_status(job, asked=True, deep=deep)
+            case messages.Stop(job, close_gate):
+                if close_gate:
+                    self.gate.close()
+                self.interrupts.request(job)
+            case messages.Gone(_, ranks):
+                self.gate.give_up_on(ranks)
+            case Answer():
+                self.answers.put(message)
+            case messages.Shutdown():
+                self.tasks.put(None)
+
+    def _report_refusals(self) -> None:
+        """On a thread of its own: the gate tells of a refusal while it holds its lock."""
+        while self._refused.wait():
+            self._refused.clear()
+            self._send_status(self.job, asked=False, deep=False)
+
+    def _send_status(self, job: int, asked: bool, deep: bool) -> None:
+        for _ in range(5):
+            # The main thread goes on meanwhile, and may resize a dictionary that is being read.
+            with contextlib.suppress(RuntimeError):
+                self.send(messages.Polled(job, self.observer.status(deep), asked, deep))
+                return
+            time.sleep(0.001)
+        self.send(messages.Polled(job, Status(self.number), asked, deep))

@@ -1,0 +1,99 @@
+"""A real IPython shell in the rank, for magics, `!cmd`, `display` and plots."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from nbdist.records.messages import Cleared, Displayed
+from nbdist.wire import sources
+
+_INLINE = "matplotlib_inline.backend_inline"
+_PORTABLE = (str, bytes, dict, list)
+
+
+def portable(bundle: dict[str, Any]) -> dict[str, Any]:
+    """Without widget views: their models live on the rank, where no browser can reach them."""
+    return {kind: data for kind, data in bundle.items() if "widget-view" not in kind and isinstance(data, _PORTABLE)}
+
+
+class _Publisher(DisplayPublisher):
+    send: Callable[[Any], None]
+
+    def publish(self, data: Any, metadata: Any = None, source: Any = None, **options: Any) -> None:
+        sys.stdout.flush()
+        display_id = (options.get("transient") or {}).get("display_id")
+        self.send(Displayed(portable(data), metadata or {}, display_id, bool(options.get("update"))))
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.send(Cleared(wait))
+
+
+class RankShell(InteractiveShell):
+    def enable_gui(self, gui: Any = None) -> None:
+        """Figures are sent as images, so no event loop is needed."""
+
+    def init_prompts(self) -> None:
+        """Leaves `sys.ps1` unset: a rank is not interactive, and Lightning looks."""
+
+    def init_virtualenv(self) -> None:
+        """The path is the kernel's already."""
+
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        # A magic that would print an error and go on must fail the cell, or peers are left waiting.
+        if (error := sys.exc_info()[1]) is not None:
+            raise error
+
+    def ask_exit(self) -> None:
+        raise SystemExit
+
+    def format(self, value: Any) -> Displayed | None:
+        formatter: Any = self.display_formatter
+        data, metadata = formatter.format(value)
+        return Displayed(portable(data), metadata) if data else None
+
+    def reload_edited_modules(self, settings: dict[str, Any]) -> None:
+        """`settings` are those of the kernel's %autoreload."""
+        extensions: Any = self.extension_manager
+        if "IPython.extensions.autoreload" not in extensions.loaded:
+            extensions.load_extension("IPython.extensions.autoreload")
+        reloader = self.magics_manager.registry["AutoreloadMagics"]._reloader
+        vars(reloader).update(settings)
+        reloader.check()
+
+
+def start(namespace: dict[str, Any], send: Callable[[Any], None]) -> RankShell:
+    config = Config()
+    if InteractiveShell.initialized():
+        kernel_shell = InteractiveShell.instance()
+        sources.adopt_kernel_labels()
+        config.InlineBackend = kernel_shell.config.InlineBackend
+        type(kernel_shell).clear_instance()
+    if comm := sys.modules.get("comm"):
+        vars(comm)["create_comm"] = comm.DummyComm
+    config.HistoryManager.enabled = False
+    config.InteractiveShell.cache_size = 0
+    main = sys.modules["__main__"]
+    home = {"user_module": main} if vars(main) is namespace else {"user_ns": namespace}
+    shell = RankShell.instance(config=config, display_pub_class=_Publisher, **home)
+    _Publisher.send = staticmethod(send)
+    if inline := sys.modules.get(_INLINE):
+        _plot_inline_again(shell, inline)
+    return shell
+
+
+def _plot_inline_again(shell: RankShell, inline: Any) -> None:
+    """The kernel has plotted, so the inline backend believes that this shell is set up too."""
+    import matplotlib
+
+    settings = matplotlib.rcParams.copy()
+    vars(inline.configure_inline_support).pop("current_backend", None)
+    inline.configure_inline_support(shell, "inline")
+    dict.update(matplotlib.rcParams, settings)
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

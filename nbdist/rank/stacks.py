@@ -1,0 +1,34 @@
+"""Live frames as records, with none of nbdist's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from nbdist.records.frames import Stack
+from nbdist.wire import sources
+
+Position = tuple[FrameType, int]
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def visible(positions: Iterable[Position]) -> list[Position]:
+    whole = list(positions)
+    return [whole[index] for index in sources.visible([frame.f_code.co_filename for frame, _ in whole])]
+
+
+def as_stack(positions: Iterable[Position]) -> Stack:
+    return tuple(sources.frame_at(f.f_code.co_filename, line, f.f_code.co_name) for f, line in positions)
+
+
+def stack_of(frame: FrameType | None, users_only: bool = False) -> Stack:
+    frames = list(frames_from(frame))
+    if users_only:
+        frames = [each for each in frames if sources.is_users(each.f_code.co_filename)]
+    return as_stack(visible((each, each.f_lineno) for each in reversed(frames)))

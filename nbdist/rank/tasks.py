@@ -1,0 +1,102 @@
+"""The main thread's loop: run a task, and say how it ended."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import importlib
+import os
+import time
+import traceback
+from typing import Any
+
+from nbdist.rank import branches, exceptions, prompts, stacks, variables
+from nbdist.rank.frameworks import ddp
+from nbdist.rank.gate.machine import Released
+from nbdist.rank.runtime import Rank
+from nbdist.records.evidence import Summary
+from nbdist.records.messages import Checks, Done, Task
+
+
+def serve(rank: Rank) -> None:
+    while (task := rank.tasks.get()) is not None:
+        done = _run_users_code(rank, task, task.checks) if task.checks else _run(rank, task)
+        del task  # with whatever it carried
+        rank.output.flush()
+        rank.observer.finished_at = time.monotonic()
+        rank.send(done)
+        del done
+
+
+def wind_down(rank: Rank) -> None:
+    """Run the exit handlers that the user's code registered here, as the end of a script would."""
+    with contextlib.suppress(BaseException):
+        atexit._run_exitfuncs()
+    rank.output.flush()
+
+
+def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
+    if task.cell:
+        rank.failure = None  # frees its frames, and the memory that they hold
+    rank.output.repair()
+    rank.default_group.restore()
+    rank.groups.begin_cell()
+    rank.ledger.begin_cell(task.cell)
+    branches.taken.clear()
+    rank.interceptor.checks = checks
+    for notice in rank.interceptor.install() if checks.collectives else ():
+        rank.notice(notice)
+    started = time.monotonic()
+    done = _run(rank, task)
+    rank.default_group.restore()
+    replicas: tuple[Any, ...] = ()
+    if done.state == "ok" and checks.collectives and task.cell:
+        synced = not rank.ledger.origins.isdisjoint(("ddp.gradients", "ddp.hook"))
+        with contextlib.suppress(Exception):  # such as a model whose group was destroyed
+            replicas = ddp.replicas(rank.namespace, synced, lasted=time.monotonic() - started > 1)
+    tickets = [each.ticket for each in rank.gate.open_tickets() or ()]
+    ledger = rank.ledger
+    summary = Summary(ledger.count, ledger.suspicions(), replicas, dict(ledger.lost_to), *variables.changes(rank))
+    open_calls = any(t.refused or (t.main and not t.note.is_transfer) for t in tickets)
+    return dataclasses.replace(done, summary=summary, open_calls=open_calls)
+
+
+def _run(rank: Rank, task: Task) -> Done:
+    module, _, name = task.action.partition(":")
+    pid = os.getpid()
+    try:
+        action = getattr(importlib.import_module(f"nbdist.rank.{module}"), name)
+        try:
+            rank.interceptor.forbidden = task.checks is None
+            rank.interrupts.arm(task.job)
+            value = action(rank, *task.args)
+        finally:
+            rank.interrupts.disarm()
+            prompts.stop_stepping()
+            rank.interceptor.forbidden = True
+            if os.getpid() != pid:
+                os._exit(0)  # a child that the user's code forked has run off the end of it
+    except BaseException as error:
+        return _failed(rank, task, error)
+    finally:
+        rank.interceptor.forbidden = False
+    return Done(task.job, "ok", value)
+
+
+def _failed(rank: Rank, task: Task, error: BaseException) -> Done:
+    chain = exceptions.chain(error)
+    released = next((each for each in chain if isinstance(each, Released)), None)
+    interrupted = next((each for each in chain if isinstance(each, KeyboardInterrupt)), None)
+    stopped = released or (interrupted if rank.interrupts.delivered else None)
+    if isinstance(error, SystemExit) and error.code in (None, 0) and not stopped:
+        return Done(task.job, "ok")
+    if task.cell:
+        rank.failure = stopped or error
+    if stopped:
+        stack = stacks.as_stack(stacks.visible(traceback.walk_tb(stopped.__traceback__)))
+        return Done(task.job, "released" if released else "interrupted", stack=stack)
+    raised = exceptions.record(error)
+    if rank.gate.closed and (rank.gate.released_main or raised.is_lost_connection()):
+        return Done(task.job, "released", stack=raised.frames)  # C++ has passed it on as its own error
+    return Done(task.job, "raised", exception=raised)

@@ -1,0 +1,53 @@
+"""Calls and places as phrases."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+
+from nbdist.records.calls import Call
+from nbdist.records.frames import Stack, innermost_user_frame
+from nbdist.records.words import grouped, listing, name_ranks, rank_ranges
+
+
+def group_of(call: Call) -> str:
+    return "the default group" if call.group_name == "0" else f"the group of {name_ranks(call.group)}"
+
+
+def doing(call: Call) -> str:
+    """`barrier`, `send to rank 1`, or a hidden call's purpose."""
+    if call.purpose:
+        return call.purpose
+    if call.primitive == "new_group":
+        return f"new_group([{', '.join(map(str, call.group))}])"
+    if not call.is_point_to_point:
+        return call.op if call.group_name == "0" else f"{call.op} on ranks {rank_ranges(call.group)}"
+    peer = "any rank" if call.peer is None else f"rank {call.peer}"
+    return f"{call.op} {'to' if call.primitive == 'send' else 'from'} {peer}" + (
+        f" (tag {call.tag})" if call.tag else ""
+    )
+
+
+def sides(calls: Sequence[Call], value: Callable[[Call], str], one: str, many: str) -> str:
+    """`rank 0 has A and ranks 1-3 have B`, the smallest side first."""
+    groups = sorted(grouped(calls, value).items(), key=lambda item: len(item[1]))
+    phrases = [f"{name_ranks((call.rank for call in side), one, many)} {text}" for text, side in groups]
+    return ", while ".join(phrases) if len(phrases) == 2 else listing(phrases, 5)
+
+
+def minority(calls: Sequence[Call], value: Callable[[Call], Hashable]) -> tuple[int, ...]:
+    """All but the largest side; everyone when there is no one largest."""
+    groups = sorted(grouped(calls, value).values(), key=len, reverse=True)
+    tied = len(groups) == 1 or len(groups[0]) == len(groups[1])
+    return tuple(sorted(call.rank for group in groups[0 if tied else 1 :] for call in group))
+
+
+def whereabouts(stack: Stack) -> str:
+    """`at Cell In[2], line 4: ...`, with what it was doing in a library."""
+    user = innermost_user_frame(stack)
+    place = f"at {user.file}, line {user.line}: `{user.source}`" if user else "outside the user's code"
+    if not stack or stack[-1].user:
+        return place if stack else "at an unknown line"
+    if any(frame.file.endswith("data/dataloader.py") and frame.function == "_get_data" for frame in stack):
+        return f"waiting for a DataLoader worker {place}"
+    return f"in {stack[-1].function} ({os.path.basename(stack[-1].file)}) {place}"

@@ -1,0 +1,166 @@
+"""Why the gate refused a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from nbdist.diagnosis.describe import doing, group_of, minority, sides
+from nbdist.records.calls import Call
+from nbdist.records.outcome import Finding
+from nbdist.records.words import name_ranks, sentence, shapes_text
+
+NEW_GROUP_HINT = "Every rank must make every new_group call, in the same order, even for groups that it is not in."
+
+
+def explain(calls: Sequence[Call], absent: Sequence[int] = ()) -> Finding:
+    """`calls` met at the gate and differ; `absent` members had not arrived."""
+    calls = sorted(calls, key=lambda call: call.rank)
+    rules = (_operations, _new_groups, _arguments, _shapes, _dtypes, _flaws, _splits)
+    kind, ranks, message, hint = next(filter(None, (rule(calls) for rule in rules)), _unknown(calls))
+    first = calls[0]
+    place = group_of(first) if first.is_point_to_point else f"call {first.seq} on {group_of(first)}"
+    if kind == "op_mismatch":
+        title = f"Different collectives met ({place})"
+    elif first.primitive == "new_group":
+        title = "Ranks disagree in new_group"
+    else:
+        operation = "send and receive" if first.is_point_to_point else first.op
+        title = f"{sentence(kind.replace('_', ' '))} in {operation} ({place})"
+    if absent:
+        message += f" {sentence(name_ranks(absent))} had not arrived yet."
+    return Finding(kind, "error", ranks, message, hint, title, tuple(calls))
+
+
+Verdict = tuple[str, tuple[int, ...], str, str]
+
+
+def _differ(calls: Sequence[Call], value: Callable[[Call], object]) -> bool:
+    return any(value(call) != value(calls[0]) for call in calls)
+
+
+def _operations(calls: Sequence[Call]) -> Verdict | None:
+    def operation(call: Call) -> str:
+        return call.op if "object" in call.op else call.primitive
+
+    if calls[0].is_point_to_point or not _differ(calls, operation):
+        return None
+    message = sentence(sides(calls, doing, "is in", "are in")) + "."
+    hint = "Every member of a group must make the same collectives in the same order."
+    return "op_mismatch", minority(calls, operation), message, hint
+
+
+def _new_groups(calls: Sequence[Call]) -> Verdict | None:
+    if calls[0].primitive != "new_group":
+        return None
+    if _differ(calls, lambda call: call.group):
+        message = sentence(sides(calls, doing, "calls", "call")) + "."
+        return "argument_mismatch", minority(calls, lambda call: call.group), message, NEW_GROUP_HINT
+    counts = sides(calls, lambda call: f"number {call.group_name}", "counts this as", "count this as")
+    message = f"The members have made different numbers of new_group calls, so they cannot meet: {counts}."
+    return "argument_mismatch", minority(calls, lambda call: call.group_name), message, NEW_GROUP_HINT
+
+
+def _arguments(calls: Sequence[Call]) -> Verdict | None:
+    aspects: list[tuple[Callable[[Call], str], str, str]] = [
+        (lambda call: f"a {call.device.partition(':')[0]} tensor", "passes", "Move the tensors to one kind of device."),
+        (lambda call: f"rank {call.root} as the root", "names", "Every rank must name the same `src` or `dst`."),
+        (lambda call: f"ReduceOp.{call.reduce_op}", "asks for", "Every rank must pass the same `op`."),
+    ]
+    for value, verb, hint in aspects:
+        if _differ(calls, value):
+            plural = {"passes": "pass", "names": "name", "asks for": "ask for"}[verb]
+            return "argument_mismatch", minority(calls, value), sentence(sides(calls, value, verb, plural)) + ".", hint
+    return None
+
+
+def _shapes(calls: Sequence[Call]) -> Verdict | None:
+    first = calls[0]
+    if first.primitive.startswith("all_to_all"):
+        return None
+    value: Callable[[Call], str] = lambda call: shapes_text(call.shapes, 1000)  # noqa: E731
+    # Parts of different sizes are legal where every member's list says so.
+    if len(set(first.other_shapes)) > 1 and not any(call.flaw for call in calls):
+        value = lambda call: f"a list of {shapes_text(call.other_shapes, 1000)}"  # noqa: E731
+    if not _differ(calls, value):
+        return None
+    message = sentence(sides(calls, lambda call: value(call)[:200], "has", "have")) + _how_shapes_differ(calls)
+    if _differ(calls, lambda call: call.dtypes[:1]):
+        message += " The dtypes differ too."
+    return "shape_mismatch", minority(calls, value), message, _shape_rule(calls)
+
+
+def _how_shapes_differ(calls: Sequence[Call]) -> str:
+    if _differ(calls, lambda call: len(call.shapes)) or len(calls[0].shapes) != 1:
+        return "."
+    if _differ(calls, lambda call: len(call.shapes[0])):
+        return ": the number of dimensions differs."
+    dims = [str(d) for d, sizes in enumerate(zip(*(c.shapes[0] for c in calls), strict=True)) if len(set(sizes)) > 1]
+    return f": they differ in dimension{'s' * (len(dims) > 1)} {', '.join(dims)}." if dims else "."
+
+
+def _shape_rule(calls: Sequence[Call]) -> str:
+    first = calls[0]
+    if first.is_point_to_point:
+        return "Receive into a tensor of the sender's shape. Send the shape first, or use send_object_list."
+    if _differ(calls, lambda call: call.origin) or (first.origin and _differ(calls, lambda call: call.purpose)):
+        return "These calls serve different purposes, so the ranks are out of step."
+    if first.origin == "ddp.setup":
+        return "Build the same model on every rank before wrapping it."
+    ragged = _differ(calls, lambda call: call.shapes) and not _differ(calls, lambda call: list(map(len, call.shapes)))
+    if "gather" in first.primitive and first.origin in ("", "key") and ragged:
+        return "Pad to one shape before the gather (Accelerate: pad_across_processes), or use all_gather_object."
+    if first.primitive == "broadcast":
+        return "Every rank must pass broadcast a tensor of the source's shape."
+    return f"Every rank must pass {first.op} a tensor of the same shape."
+
+
+def _dtypes(calls: Sequence[Call]) -> Verdict | None:
+    def value(call: Call) -> str:
+        return ", ".join(dict.fromkeys(call.dtypes))
+
+    if not _differ(calls, value):
+        return None
+    hint = "Use one dtype on every rank: the backend copies bytes and converts nothing."
+    return "dtype_mismatch", minority(calls, value), sentence(sides(calls, value, "has", "have")) + ".", hint
+
+
+def _flaws(calls: Sequence[Call]) -> Verdict | None:
+    flawed = [call for call in calls if call.flaw]
+    if not flawed:
+        return None
+    flaw, ranks = flawed[0].flaw, tuple(call.rank for call in flawed)
+    same = [call.rank for call in flawed if call.flaw == flaw]
+    message = f"{'Rank ' + str(same[0]) if len(same) == 1 else 'Each of ' + name_ranks(same)} {flaw}."
+    if "dtypes" in flaw:
+        return "dtype_mismatch", ranks, message, "Give the output the dtype of the input."
+    if "split" in flaw:
+        return "argument_mismatch", ranks, message, "Give one split for each rank, adding up to the tensor's rows."
+    return "shape_mismatch", ranks, message, f"{calls[0].op} needs one part of the right size for each rank."
+
+
+def _splits(calls: Sequence[Call]) -> Verdict | None:
+    place = {rank: index for index, rank in enumerate(calls[0].group)}
+    pairs = [(sender, receiver) for sender in calls if sender.sends for receiver in calls if receiver.receives]
+    wrong = [(s, r) for s, r in pairs if s.sends[place[r.rank]] != r.receives[place[s.rank]]]
+    if not wrong:
+        return None
+    sender, receiver = wrong[0]
+    ends = [{s.rank, r.rank} for s, r in wrong]
+    common = set.intersection(*ends)
+    message = (
+        f"Rank {sender.rank} sends {sender.sends[place[receiver.rank]]} elements to rank {receiver.rank}, "
+        f"which expects {receiver.receives[place[sender.rank]]}."
+    )
+    if len(wrong) > 1:
+        message += f" {len(wrong) - 1} more {'pair disagrees' if len(wrong) == 2 else 'pairs disagree'}."
+    rows_differ = _differ(calls, lambda call: call.shapes[0][1:])
+    even = all(len({*call.sends, *call.receives}) == 1 for call in calls)
+    kind = "shape_mismatch" if sender.primitive == "all_to_all" or rows_differ or even else "argument_mismatch"
+    hint = "Parts may be uneven, but each receiver must expect what its sender sends. Exchange the sizes first."
+    return kind, tuple(sorted(common or set.union(*ends))), message, hint
+
+
+def _unknown(calls: Sequence[Call]) -> Verdict:
+    """When the rank that differs stopped answering before it could describe its call."""
+    ranks = tuple(sorted(set(calls[0].group) - {call.rank for call in calls})) or calls[0].group
+    return "argument_mismatch", ranks, f"A peer's call differs from {doing(calls[0])}.", "Compare the ranks' calls."

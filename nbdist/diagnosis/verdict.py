@@ -1,0 +1,166 @@
+"""All the findings of a failed cell, the root cause first."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nbdist.diagnosis import divergence, mismatch, remedies, waits
+from nbdist.diagnosis.describe import doing, whereabouts
+from nbdist.records.calls import Call, Wait
+from nbdist.records.evidence import Evidence
+from nbdist.records.frames import Raised, innermost_user_frame
+from nbdist.records.outcome import Finding, RankOutcome
+from nbdist.records.status import Status
+from nbdist.records.words import duration, grouped, name_ranks, sentence
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str  # crash, exception, refusal, hang, timeout, collective_timeout or interrupt
+    ranks: Sequence[RankOutcome]
+    statuses: Mapping[int, Status]  # from just before the ranks were told to stop
+    gone: Mapping[int, str] = field(default_factory=dict)  # at that moment: finished, idle or dead
+    crashed: Sequence[int] = ()  # died in this cell, and not by our hand
+    raised: Sequence[int] = ()  # in the order that they did
+    evidence: Mapping[int, Evidence] = field(default_factory=dict)
+    limit: float = 0.0  # of a timeout
+
+
+def explain(failure: Failure) -> list[Finding]:
+    statuses = {
+        rank: _with_explained_calls(status, failure.evidence.get(rank)) for rank, status in failure.statuses.items()
+    }
+    blocked = waits.one_per_rank([wait for status in statuses.values() for wait in status.waits if wait.blocking])
+    unused = remedies.for_unused_parameters({rank: each.unused_parameters for rank, each in failure.evidence.items()})
+    own_faults = [*_crashes(failure, blocked), *_exceptions(failure, blocked, unused)]
+    refused = waits.refused_calls(statuses)
+    if failure.cause in ("crash", "exception") or not (root := _stall(failure, statuses, blocked, refused)):
+        return [*own_faults, *([_refusal(refused)] if refused else [])]
+    parted = divergence.explain(failure.evidence, root.calls, len(failure.ranks)) if _out_of_step(root) else None
+    if _out_of_step(root) and not _has_own_remedy(root):
+        hint = unused or remedies.for_falling_out_of_step(root.calls, parted.lines[0] if parted else None)
+        root = dataclasses.replace(root, hint=hint or root.hint)
+    return [root, *([parted] if parted else []), *own_faults]
+
+
+def _with_explained_calls(status: Status, evidence: Evidence | None) -> Status:
+    if not evidence or len(evidence.open_calls) != len(status.waits):
+        return status
+    explained = zip(status.waits, evidence.open_calls, strict=True)
+    return dataclasses.replace(status, waits=tuple(dataclasses.replace(wait, call=call) for wait, call in explained))
+
+
+def _stall(
+    failure: Failure, statuses: Mapping[int, Status], blocked: Sequence[Wait], refused: Sequence[Wait]
+) -> Finding | None:
+    if failure.cause == "refusal":
+        return _refusal(refused) if refused else None
+    if failure.cause == "hang":
+        dead = [rank for rank, why in failure.gone.items() if why == "dead"]
+        return waits.explain(waits.hopeless_waits(statuses, dead), failure.gone)
+    return _cut_short(failure, blocked)
+
+
+def _refusal(refused: Sequence[Wait]) -> Finding:
+    absent = waits.members_of(refused[0]) - {wait.call.rank for wait in refused}
+    return mismatch.explain([wait.call for wait in refused], sorted(absent))
+
+
+def _out_of_step(root: Finding) -> bool:
+    if root.kind in ("shape_mismatch", "dtype_mismatch", "argument_mismatch"):
+        # Calls on different lines are usual for a root or a sender, and say nothing there.
+        apart = len({call.stack for call in root.calls}) > 1
+        rooted = root.calls[0].root is not None or root.calls[0].is_point_to_point
+        hidden = len({call.origin for call in root.calls}) > 1
+        return hidden or (apart and not rooted) or root.calls[0].primitive == "new_group"
+    return root.kind not in ("interrupt", "timeout")  # there, a lower count is only lag
+
+
+def _has_own_remedy(root: Finding) -> bool:
+    special = any(call.primitive == "new_group" or call.is_point_to_point for call in root.calls)
+    return special or root.kind == "deadlock"
+
+
+def _crashes(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
+    findings = []
+    dead = [failure.ranks[rank] for rank in failure.crashed]
+    for (death, place), same in grouped(dead, lambda each: (each.death, whereabouts(each.stack))).items():
+        ranks = tuple(sorted(each.rank for each in same))
+        headline = sentence(f"{name_ranks(ranks)} {death if len(ranks) == 1 else death.replace('was ', 'were ', 1)}")
+        if "SIGKILL" in death:
+            hint = "If you did not kill it, the system probably ran out of memory."
+        elif "SIG" in death:
+            hint = "Native code crashed. The stack shows the Python line that called it."
+        else:
+            hint = "The process ended without raising an exception."
+        calls = tuple(wait.call for wait in blocked)
+        findings.append(Finding("crash", "error", ranks, f"{headline}, last seen {place}.", hint, headline, calls))
+    return findings
+
+
+def _exceptions(failure: Failure, blocked: Sequence[Wait], unused: str) -> list[Finding]:
+    raised = [(rank, error) for rank in failure.raised if (error := failure.ranks[rank].exception)]
+    findings: list[Finding] = []
+    for same in grouped(raised, lambda item: item[1].likeness()).values():
+        ranks, error = tuple(sorted(rank for rank, _ in same)), same[0][1]
+        headline = sentence(f"{name_ranks(ranks)} raised {error.type}")
+        calls = [wait.call for wait in blocked if wait.call.rank not in failure.raised] or [
+            call for rank in ranks for call in _call_behind(error, failure.evidence.get(rank))
+        ]
+        hint = unused if "did not receive grad" in error.message and unused else _exception_hint(error)
+        message = f"{headline}: {error.message}" if error.message else headline
+        title = message.partition("\n")[0]
+        title = title if len(title) <= 160 else title[:159] + "…"
+        findings.append(
+            Finding("exception", "error", ranks, message, hint, title, tuple(calls) if not findings else ())
+        )
+    return findings
+
+
+def _call_behind(error: Raised, evidence: Evidence | None) -> list[Call]:
+    """A library may raise on what its last collective told it."""
+    frame = innermost_user_frame(error.frames)
+    last = evidence.recent[-1:] if evidence and frame else ()
+    return [call for call in last if frame and (call.file, call.line) == (frame.file, frame.line)]
+
+
+def _exception_hint(error: Raised) -> str:
+    if "device-side assert" in error.message or "illegal memory access" in error.message:
+        return "This error spoils the rank's CUDA context for good. Start fresh ranks with %dist_reset."
+    if error.type == "OutOfMemoryError":
+        return "The ranks are still usable. Free some tensors, or use a smaller batch, and run the cell again."
+    if "re-initialize CUDA in forked subprocess" in error.message:
+        return "Start the ranks with `--start-method spawn`."
+    return "Fix the error and run the cell again; %dist_debug opens its frames."
+
+
+def _cut_short(failure: Failure, blocked: Sequence[Wait]) -> Finding:
+    waiting = {wait.call.rank: wait for wait in blocked if wait.main or wait.call.rank in failure.gone}
+    activity = {}
+    for each in failure.ranks:
+        if wait := waiting.get(each.rank):
+            place = f" at {wait.call.file}, line {wait.call.line}" if wait.call.file else ""
+            activity[each.rank] = f"waiting for {name_ranks(wait.missing)} in {doing(wait.call)}{place}"
+        elif each.rank not in failure.gone:
+            activity[each.rank] = whereabouts(each.stack)
+        elif failure.gone[each.rank] == "finished":
+            activity[each.rank] = "done"
+    busy = [rank for rank in activity if rank not in waiting and rank not in failure.gone]
+    groups = sorted(grouped(activity, activity.__getitem__).items(), key=lambda item: item[1][0] not in busy)
+    lines = [sentence(f"{name_ranks(ranks, 'was', 'were')} {what}.") for what, ranks in groups]
+    message = "\n".join(lines[:8] + [f"And {len(lines) - 8} more places."] * (len(lines) > 8))
+    awaited = {peer for wait in waiting.values() for peer in wait.missing}
+    ranks = tuple([rank for rank in busy if rank in awaited] or busy or sorted(awaited))
+    calls, edges = tuple(wait.call for wait in waiting.values()), waits.edges_of(list(waiting.values()))
+    if failure.cause == "interrupt":
+        return Finding("interrupt", "error", ranks, message, "", "Interrupted", calls, edges=edges)
+    if failure.cause == "timeout":
+        title, flag = f"The cell ran past its timeout of {duration(failure.limit)}", "--timeout"
+    else:
+        title, flag = f"A rank waited more than {duration(failure.limit)} for a peer", "--collective-timeout"
+    hint = f"If the work is only slow, raise {flag}."
+    if "DataLoader worker" in message:
+        hint += " To see where the worker is stuck, run with num_workers=0."
+    return Finding("timeout", "error", ranks, message, hint, title, calls, edges=edges)

@@ -1,0 +1,175 @@
+"""The wait-for graph: which waits can never end, decided by logic and not by a clock."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from nbdist.diagnosis import mismatch
+from nbdist.diagnosis.describe import doing, sides
+from nbdist.records.calls import Wait
+from nbdist.records.outcome import Edge, Finding
+from nbdist.records.status import Status
+from nbdist.records.words import grouped, listing, name_ranks, sentence
+
+
+def halted_ranks(statuses: Mapping[int, Status], dead: Collection[int]) -> set[int]:
+    """Those that will never make another call. A rank with no status is taken to be running."""
+    halted = {*dead, *(rank for rank, status in statuses.items() if not (status.running or status.background))}
+    waits = [wait for rank in halted if rank not in dead for wait in statuses[rank].waits if wait.blocking]
+    obstacles = [_obstacles(wait, halted) for wait in waits]
+    hoping_for = defaultdict(list)
+    for index, wait in enumerate(waits):
+        for peer in wait.missing:
+            hoping_for[peer].append(index)
+    freed = [wait.call.rank for wait, count in zip(waits, obstacles, strict=True) if not count]
+    while freed:
+        if (rank := freed.pop()) in halted:
+            halted.remove(rank)
+            for index in hoping_for[rank]:
+                obstacles[index] -= 1
+                if not obstacles[index]:
+                    freed.append(waits[index].call.rank)
+    return halted
+
+
+def _obstacles(wait: Wait, halted: Collection[int]) -> int:
+    """How many halted ranks would have to move for the wait to end."""
+    count = sum(peer in halted for peer in wait.missing)
+    return int(count == len(wait.missing)) if wait.any_of else count
+
+
+def hopeless_waits(statuses: Mapping[int, Status], dead: Collection[int]) -> list[Wait]:
+    """An open send or receive that the cell does not wait on is legal, and may be answered in a later cell."""
+    halted = halted_ranks(statuses, dead)
+    waits = (wait for rank in sorted(statuses) if rank not in dead for wait in statuses[rank].waits)
+    binding = (wait for wait in waits if (wait.blocking and wait.main) or not wait.call.is_point_to_point)
+    return [wait for wait in binding if _obstacles(wait, halted)]
+
+
+def refused_calls(statuses: Mapping[int, Status]) -> list[Wait]:
+    """The calls that met in the first refusal, as far as their ranks have reported them."""
+    firsts = [wait for rank in sorted(statuses) for wait in statuses[rank].waits if wait.first and not wait.any_of]
+    lane = next((wait.lane for wait in firsts if wait.refused), None)
+    return [wait for wait in firsts if wait.lane == lane]
+
+
+def members_of(wait: Wait) -> set[int]:
+    call = wait.call
+    if call.is_point_to_point:
+        return {call.rank} if call.peer is None else {call.rank, call.peer}
+    return set(call.group)
+
+
+def one_per_rank(waits: Sequence[Wait]) -> list[Wait]:
+    """For each rank, the wait that holds up its cell."""
+    by_rank = grouped(waits, lambda wait: wait.call.rank).values()
+    return [max(each, key=lambda wait: (wait.blocking, wait.main)) for each in by_rank]
+
+
+def edges_of(waits: Sequence[Wait]) -> tuple[Edge, ...]:
+    return tuple(Edge(wait.call.rank, wait.missing, wait.call.op, wait.any_of) for wait in waits)
+
+
+def explain(hopeless: Sequence[Wait], gone: Mapping[int, str]) -> Finding:
+    """`gone` says of each rank that runs no cell why not: "finished", "idle" or "dead"."""
+    waits = one_per_rank(hopeless)
+    blocked = {wait.call.rank for wait in waits if wait.blocking}
+    out = {rank for rank in gone if rank not in blocked}
+    direct = [wait for wait in waits if _obstacles(wait, out)]
+    if direct:
+        return _missing(direct, waits, {rank: gone[rank] for rank in out})
+    return _deadlock(waits)
+
+
+_ABSENCE = {
+    "finished": ("has finished the cell", "have finished the cell"),
+    "idle": ("is not running this cell", "are not running this cell"),
+    "dead": ("is dead", "are dead"),
+}
+
+
+def _missing(direct: Sequence[Wait], waits: Sequence[Wait], gone: Mapping[int, str]) -> Finding:
+    absent = sorted({peer for wait in direct for peer in wait.missing if peer in gone})
+    reasons = grouped(absent, gone.__getitem__)
+    calls = [wait.call for wait in direct]
+    verbs = ("waits in", "wait in") if direct[0].blocking else ("started", "started")
+    action = "answer" if calls[0].is_point_to_point else "join"
+    why = listing([name_ranks(ranks, *_ABSENCE[reason]) for reason, ranks in reasons.items()])
+    if "dead" in reasons:
+        hint = "Start fresh ranks with %dist_reset. Until then, only calls among the living can complete."
+    elif "idle" in reasons:
+        hint = "A collective needs every member of its group. Run the cell on all of them, or use a subgroup."
+    elif calls[0].is_point_to_point:
+        hint = "Every send needs a receive on its peer, with the same tag."
+    elif calls[0].primitive == "new_group":
+        hint = mismatch.NEW_GROUP_HINT
+    else:
+        hint = "Every member of a group must make the same number of collective calls."
+    return Finding(
+        "missing_rank",
+        "error",
+        tuple(absent),
+        f"{sentence(sides(calls, doing, *verbs))}, but {why}.",
+        hint,
+        title=f"{sentence(name_ranks(absent))} will never {action} {calls[0].op}",
+        calls=tuple(wait.call for wait in waits),
+        edges=edges_of(waits),
+    )
+
+
+def _deadlock(waits: Sequence[Wait]) -> Finding:
+    ring = _on_cycles({wait.call.rank: wait.missing for wait in waits})
+    core = [wait for wait in waits if wait.call.rank in ring] or list(waits)
+    calls = [wait.call for wait in core]
+    first = calls[0]
+    # These cannot meet at the gate, because the very argument that differs picks the lane.
+    same_group = all(call.group_name == first.group_name and call.primitive == first.primitive for call in calls)
+    if all(call.primitive == "new_group" for call in calls) or (
+        same_group and not first.is_point_to_point and len({call.device.partition(":")[0] for call in calls}) > 1
+    ):
+        return mismatch.explain(calls)
+    steps = grouped(core, _step)
+    told = [f"{name_ranks((w.call.rank for w in same), 'waits', 'wait')} in {step}" for step, same in steps.items()]
+    return Finding(
+        "deadlock",
+        "error",
+        tuple(call.rank for call in calls),
+        sentence("; ".join(told[:6])) + ("; and so on." if len(told) > 6 else "."),
+        _deadlock_hint(core),
+        title=f"Deadlock: {name_ranks(call.rank for call in calls)} wait for each other",
+        calls=tuple(wait.call for wait in waits),
+        edges=edges_of(waits),
+    )
+
+
+def _step(wait: Wait) -> str:
+    return doing(wait.call) + ("" if wait.call.is_point_to_point else f" for {name_ranks(wait.missing)}")
+
+
+def _deadlock_hint(waits: Sequence[Wait]) -> str:
+    calls = [wait.call for wait in waits]
+    primitives = {call.primitive for call in calls}
+    if primitives == {"send"}:
+        return "Each sends before it receives. Let one side receive first, or use isend and irecv."
+    if primitives == {"recv"}:
+        return "Each receives before it sends. Let one side send first, or use isend and irecv."
+    if primitives == {"send", "recv"} and len({call.tag for call in calls}) > 1:
+        return "A send pairs only with a receive that has the same tag."
+    if "new_group" in primitives:
+        return mismatch.NEW_GROUP_HINT
+    return "Ranks must make the calls that they share in the same order, across all groups."
+
+
+def _on_cycles(graph: Mapping[int, Sequence[int]]) -> set[int]:
+    """What is left when ranks that nobody in the graph waits for are taken away, one after another."""
+    waited_for = dict.fromkeys(graph, 0)
+    for peer in (peer for peers in graph.values() for peer in peers if peer in graph):
+        waited_for[peer] += 1
+    leaves = [rank for rank, count in waited_for.items() if not count]
+    for rank in leaves:
+        for peer in (peer for peer in graph[rank] if peer in graph):
+            waited_for[peer] -= 1
+            if not waited_for[peer]:
+                leaves.append(peer)
+    return set(graph) - set(leaves)

@@ -1,0 +1,98 @@
+"""The report that users hold, save and load."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from nbdist.errors import UsageError
+from nbdist.records import codec
+from nbdist.records.outcome import FORMAT, Outcome
+from nbdist.views.text import render_text
+
+MAX_FILE_BYTES = 512_000_000
+
+
+class Report(Outcome):
+    """How a cell or launch ended: `status`, `findings` (the root cause first) and `ranks`."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **codec.encode(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json`, which `load_report` reads, or one self-contained `.html` page."""
+        path = Path(path).expanduser()
+        if path.suffix.lower() == ".json":
+            text = json.dumps(self.to_dict(), indent=1) + "\n"
+        elif path.suffix.lower() in (".html", ".htm"):
+            from nbdist.views.html import render_page
+
+            text = render_page(self)
+        else:
+            raise UsageError(f"Cannot save a report as {path.name}: the name must end in .json or .html.")
+        # Renamed into place, so that a full disk leaves an earlier file whole.
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            draft.replace(path)
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        finally:
+            if draft.exists():
+                draft.unlink()
+
+    def __repr__(self) -> str:
+        return render_text(self)
+
+    def _repr_html_(self) -> str:
+        from nbdist.views.html import render_html
+
+        return render_html(self)
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """Read a report saved as JSON. Nothing in the file is run."""
+    path = Path(path).expanduser()
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is larger than the {MAX_FILE_BYTES // 10**6} MB that a report may be.")
+    if raw.lstrip()[:1] == b"<":
+        raise UsageError(f"{path} is a web page: open it in a browser. Only .json reports can be loaded.")
+    try:
+        data = json.loads(raw)  # finds UTF-8, -16 or -32 by itself, with or without a BOM
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is not int or version < 1:
+            raise codec.Damaged("it has no 'format' number")
+        if version <= FORMAT:
+            return _consistent(codec.decode(Report, data))
+    except RecursionError:
+        raise UsageError(f"{path} is damaged: it is nested too deeply.") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged or not an nbdist report: {error}.") from None
+    raise UsageError(f"{path} has report format {version}, newer than this nbdist's {FORMAT}. Upgrade nbdist.")
+
+
+def _consistent(report: Report) -> Report:
+    if report.status not in ("ok", "error", "timeout", "interrupted"):
+        raise codec.Damaged(f"its status is {report.status[:40]!r}")
+    return report
+
+
+_last: Report | None = None
+
+
+def last_report() -> Report | None:
+    """The report of the latest cell or launch, or None before the first."""
+    return _last
+
+
+def remember(report: Report) -> None:
+    global _last
+    _last = report

@@ -1,0 +1,1 @@
+"""Records rendered as text, static HTML and widgets."""

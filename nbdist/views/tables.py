@@ -1,0 +1,100 @@
+"""What the text and HTML views both show, worked out once so that they cannot disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist.records.branches import Parting
+from nbdist.records.calls import Call
+from nbdist.records.frames import Frame, Stack
+from nbdist.records.outcome import Finding
+from nbdist.records.words import grouped, listing, name_ranks, rank_ranges, shapes_text
+
+# These say it all in their message; their calls are context.
+_WITHOUT_TABLE = ("exception", "crash", "timeout", "interrupt")
+
+
+@dataclass(frozen=True)
+class Row:
+    ranks: tuple[int, ...]
+    call: Call  # of the first of them
+    cells: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+
+def call_table(finding: Finding) -> Table | None:
+    """A row for each distinct call, with only the columns that have something to say."""
+    calls = finding.calls
+    if not calls or finding.kind in _WITHOUT_TABLE:
+        return None
+    columns = {
+        "op": lambda call: call.op,
+        "group": lambda call: rank_ranges(call.group),
+        "peer": lambda call: "" if not call.is_point_to_point else "any" if call.peer is None else str(call.peer),
+        "tag": lambda call: str(call.tag),
+        "root": lambda call: "" if call.root is None else str(call.root),
+        "reduce": lambda call: call.reduce_op or "",
+        "shape": lambda call: shapes_text(call.shapes, 3),
+        "sends": lambda call: shapes_text([call.sends]) if call.sends else "",
+        "expects": lambda call: shapes_text([call.receives]) if call.receives else "",
+        "dtype": lambda call: ", ".join(dict.fromkeys(call.dtypes)),
+        "device": lambda call: call.device if call.shapes else "",
+        "name": lambda call: listing(call.names or (call.identity if call.origin == "key" else ()), 2),
+        "where": where,
+    }
+    if len({call.group_name for call in calls}) == 1 and calls[0].primitive != "new_group":
+        del columns["group"]
+    if len({call.op for call in calls}) == 1 and calls[0].op in finding.title:
+        del columns["op"]
+    values = {name: [value(call) for call in calls] for name, value in columns.items()}
+    same_op = len({call.primitive for call in calls}) == 1
+    for name in ("group", "tag", "root", "reduce"):
+        if name in values and (len(set(values[name])) == 1 or (name in ("root", "reduce") and not same_op)):
+            del values[name]
+    values = {name: column for name, column in values.items() if any(column)}
+    many = len(calls) > 8  # then ranks that differ only in their device's index share a row
+    if many and "device" in values:
+        values["device"] = [device.partition(":")[0] for device in values["device"]]
+    cells = [tuple(column[index] for column in values.values()) for index in range(len(calls))]
+    rows = []
+    for same in grouped(range(len(calls)), lambda index: cells[index] if len(calls) > 4 else index).values():
+        ranks = tuple(calls[index].rank for index in same)
+        rows.append(Row(ranks, calls[same[0]], (rank_ranges(ranks), *cells[same[0]])))
+    return Table(("rank", *values), tuple(rows))
+
+
+def where(call: Call) -> str:
+    return f"{call.file}, line {call.line}: {call.source}" if call.file else ""
+
+
+def tally(parting: Parting, ranks: Sequence[int]) -> str:
+    """`rank 0: 2, ranks 1-3: 0`, for the `ranks` that ran the cell."""
+    by_count = grouped((rank for rank in ranks if 0 <= rank < len(parting.counts)), parting.counts.__getitem__)
+    return listing([f"{count} on {name_ranks(same)}" for count, same in by_count.items()], 4)
+
+
+def folded(stack: Stack) -> list[Frame | Stack]:
+    """Runs of library frames as one item each. The frame where it all ends stays open."""
+    items: list[Frame | Stack] = []
+    for index, frame in enumerate(stack):
+        if frame.user or index == len(stack) - 1:
+            items.append(frame)
+        elif items and isinstance(items[-1], tuple):
+            items[-1] = (*items[-1], frame)
+        else:
+            items.append((frame,))
+    return items
+
+
+def short_path(file: str) -> str:
+    """A library's file from its package on."""
+    for marker in ("site-packages/", "dist-packages/"):
+        file = file.rpartition(marker)[2]
+    head, found, tail = file.rpartition("/lib/python")
+    return tail.partition("/")[2] if found and head else file

@@ -1,0 +1,103 @@
+"""A notebook's one world, and the options that it was asked for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from nbdist.errors import UsageError
+from nbdist.world import options
+from nbdist.world.options import Options
+
+if TYPE_CHECKING:
+    from nbdist.world.world import World
+
+# These may differ from cell to cell. The rest are fixed when the ranks start.
+PER_CELL = ("timeout", "collective_timeout", "check", "check_finite", "count_branches")
+
+
+class Session:
+    """Kept on the shell, so that the ranks outlive %reload_ext."""
+
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.world: World | None = None
+        self.mode = False
+        self.raw_cell = ""  # the running cell, as the editor has it
+        self.configured: Callable[[], Mapping[str, Any]] = dict
+        self._flags: dict[str, Any] = {}  # of %dist_init
+
+    @classmethod
+    def of(cls, shell: Any) -> Session:
+        return vars(shell).setdefault("_nbdist_session", cls(shell))
+
+    def running(self) -> World:
+        if self.world is None:
+            raise UsageError("No ranks are running. Start them with %%distributed or %dist_init.")
+        return self.world
+
+    @property
+    def execution_count(self) -> int:
+        # While a cell runs, the shell's own count is one ahead in some IPython releases.
+        result = getattr(self.shell.displayhook, "exec_result", None)
+        return int(getattr(result, "execution_count", None) or self.shell.execution_count)
+
+    def first_line_of(self, body: str) -> int:
+        """Where the editor has a magic's body: after the magic, or at the top under %dist_mode."""
+        start = self.raw_cell.rfind(body.rstrip())
+        return self.raw_cell.count("\n", 0, start) + 1 if start >= 0 else 2
+
+    def refuse_unknown_ranks(self, ranks: tuple[int, ...], settings: Options) -> None:
+        from nbdist.world import placement
+
+        size = len(placement.plan(settings).devices)
+        if max(ranks) >= size:
+            raise UsageError(f"There is no rank {max(ranks)}: the world would have {size} ranks. Ask for more with -n.")
+
+    def settings(self, flags: Mapping[str, Any]) -> Options:
+        return options.resolve(self.configured(), self._flags, flags)
+
+    def ensure(self, flags: Mapping[str, Any], *, lasting: bool) -> World:
+        """Start ranks, or check that the running ones are what `flags` ask for. `lasting`: for later cells too."""
+        wanted = self.settings(flags)
+        kept = {name: value for name, value in flags.items() if lasting or name not in PER_CELL}
+        if self.world is None:
+            self.world = self._start(self.settings(kept))
+        else:
+            self._refuse_changes(self.world, wanted, flags)
+        self._flags |= kept
+        return self.world
+
+    def reset(self, flags: Mapping[str, Any]) -> World:
+        from nbdist.world import placement
+
+        kept = {**self._flags, **flags}
+        placement.plan(self.settings(kept))  # a bad request must not cost the running ranks
+        self.shutdown()
+        return self.ensure(kept, lasting=True)
+
+    def shutdown(self) -> None:
+        world, self.world, self._flags = self.world, None, {}
+        if world:
+            world.close()
+
+    def _start(self, settings: Options) -> World:
+        from nbdist.world.console import default_console
+        from nbdist.world.world import World
+
+        return World._with(settings, self.shell.user_ns, default_console())
+
+    def _refuse_changes(self, world: World, wanted: Options, flags: Mapping[str, Any]) -> None:
+        actual = dataclasses.asdict(world._options) | {"num_processes": world.size}
+        chosen = {"start_method": world._plan.start_method, "backend": world._plan.backend}
+        for name in (name for name in flags if name not in PER_CELL):
+            value = getattr(wanted, name)
+            if value not in (actual[name], chosen.get(name, actual[name])):
+                flag = "-n" if name == "num_processes" else f"--{name.replace('_', '-')}"
+                request = flag if flags[name] is True else f"{flag} {flags[name]}"
+                state = "" if name == "num_processes" else f" without {request}"
+                raise UsageError(
+                    f"{world.size} ranks are running{state}. To replace them, which loses their variables, "
+                    f"run `%dist_reset {request}`. To use them, leave {flag} out."
+                )

@@ -1,0 +1,1 @@
+"""Code that runs beside the user: starting, driving and supervising ranks."""

@@ -1,0 +1,69 @@
+"""Text as the user typed it, made into plain Python with every line in its place."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+import warnings
+from dataclasses import dataclass
+
+from nbdist.errors import UsageError
+from nbdist.records.messages import Cell
+from nbdist.wire import names, sources
+
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    cell: Cell
+    usage: names.Usage
+
+
+def prepare(text: str, label: str | None = None, first_line: int = 1) -> Prepared:
+    """`first_line` is where `text` starts in the editor. Bad syntax is refused here, before any rank sees it."""
+    number = next(_numbers)
+    label = label or f"Cell {number}"
+    text = text.replace("\r\n", "\n")
+    blank = re.match(r"(?:[ \t]*\n)*(%%time[ \t]*\n(?:[ \t]*\n)*)?", text)
+    assert blank
+    # %%time is done by hand, because IPython's would hide the cell's lines in a string.
+    code = "\n" * (first_line - 1 + blank.group().count("\n")) + _as_python(text[blank.end() :])
+    filename = f"<distributed-{number}>"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the ranks will give them
+            usage = names.usage_of(ast.parse(code, filename))
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        line = getattr(error, "lineno", None) or first_line
+        shown = "".join(code.split("\n")[line - 1 : line]).strip()[:200]
+        problem = getattr(error, "msg", None) or error
+        raise UsageError(
+            f"{type(error).__name__} in {label}, line {line}: {problem}\n    {shown}\nNothing was run."
+        ) from None
+    sources.register(sources.Source(filename, label, code))
+    return Prepared(Cell(filename, label, code, timed=bool(blank.group(1))), usage)
+
+
+def _as_python(text: str) -> str:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(text)
+        return text
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        from IPython.core.inputtransformer2 import TransformerManager
+
+        try:
+            return str(TransformerManager().transform_cell(text))
+        except (SyntaxError, RuntimeError):
+            return text  # parsing it again names the line
+
+
+def prepare_expression(text: str) -> Prepared:
+    prepared = prepare(text.strip(), "the expression")
+    body = ast.parse(prepared.cell.code).body
+    if len(body) != 1 or not isinstance(body[0], ast.Expr):
+        raise UsageError(f"Give one expression, such as a variable's name, not {text.strip()!r}.")
+    return prepared

@@ -1,0 +1,25 @@
+"""faulthandler's text as a stack."""
+
+from __future__ import annotations
+
+import re
+
+from nbdist.records.frames import Stack, ThreadStack
+from nbdist.wire import sources
+
+_THREAD = re.compile(r"^(Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n?)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def parse(dump: str) -> tuple[Stack, tuple[ThreadStack, ...]]:
+    """The main thread's stack, and those of the user's other threads."""
+    main: Stack = ()
+    others = []
+    for _, ident, body in _THREAD.findall(dump):
+        raw = [(file, int(line), function) for file, line, function in reversed(_FRAME.findall(body))]
+        stack = tuple(sources.frame_at(*raw[index]) for index in sources.visible([file for file, _, _ in raw]))
+        if any(sources.is_ours(file) and file.endswith("rank/main.py") for file, _, _ in raw):
+            main = stack if any(file.endswith("rank/tasks.py") and name == "_run" for file, _, name in raw) else ()
+        elif any(frame.user for frame in stack):
+            others.append(ThreadStack(f"thread {ident}", stack))
+    return main, tuple(others)

@@ -10,10 +10,22 @@ from typing import Any
 
 from nbdist.errors import DistributedError
 from nbdist.records.messages import Setup
-from nbdist.wire import descriptors, pickling
+from nbdist.wire import descriptors, inheritance, pickling
+from nbdist.world import host
+from nbdist.world.console import Console
 from nbdist.world.crew import Crew
+from nbdist.world.options import Options
 from nbdist.world.placement import Plan
 from nbdist.world.process import RankProcess
+
+
+def start(
+    crew: Crew, options: Options, plan: Plan, namespace: dict[str, Any], console: Console, meanwhile: Callable[[], None]
+) -> Plan:
+    """Returns the plan as it was carried out. `meanwhile` shows output, and raises on an interrupt."""
+    start_here(crew, plan, namespace, inheritance.capture(host.history()))
+    await_ready(crew, meanwhile)
+    return plan
 
 
 def start_here(crew: Crew, plan: Plan, namespace: dict[str, Any], inherited: dict[str, Any]) -> None:

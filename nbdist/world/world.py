@@ -15,7 +15,7 @@ from nbdist.errors import DistributedError, UsageError
 from nbdist.records.messages import Checks, Done, Task
 from nbdist.records.words import grouped, name_ranks, rank_ranges, sentence
 from nbdist.report import Report
-from nbdist.wire import inheritance, names, pickling
+from nbdist.wire import names, pickling
 from nbdist.wire.pickling import Parcel
 from nbdist.world import cells, host, options, placement, start
 from nbdist.world.cell import CellJob
@@ -77,8 +77,7 @@ class World:
             if self._interrupted:
                 raise KeyboardInterrupt
 
-        start.start_here(self._crew, self._plan, self._namespace, inheritance.capture(host.history()))
-        start.await_ready(self._crew, meanwhile)
+        self._plan = start.start(self._crew, self._options, self._plan, self._namespace, self._console, meanwhile)
         for notice in dict.fromkeys([*self._plan.notices, *(n for r in self._crew.ready.values() for n in r.notices)]):
             self._console.notice(notice)
         if settings := host.autoreload():

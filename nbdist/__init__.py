@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING, Any
 from nbdist.errors import DistributedError
 
 if TYPE_CHECKING:
+    from nbdist.launchers import launch, notebook_launcher
     from nbdist.report import Report, last_report, load_report
     from nbdist.world.world import World
 
 __version__ = "0.1.0"
-__all__ = ["DistributedError", "Report", "World", "last_report", "load_report"]
+__all__ = ["DistributedError", "Report", "World", "last_report", "launch", "load_report", "notebook_launcher"]
 
 # Imported on first use: a spawned rank needs none of these, and reading a report needs no torch.
 _HOMES = {
     "Report": "nbdist.report",
     "World": "nbdist.world.world",
     "last_report": "nbdist.report",
+    "launch": "nbdist.launchers",
     "load_report": "nbdist.report",
+    "notebook_launcher": "nbdist.launchers",
     "load_ipython_extension": "nbdist.notebook.extension",
     "unload_ipython_extension": "nbdist.notebook.extension",
 }

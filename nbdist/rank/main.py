@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import datetime
 import faulthandler
 import gc
+import io
 import os
 import signal
 import socket
@@ -58,6 +60,7 @@ def _run(setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str
         rank.send(Ready(os.getpid(), socket.gethostname(), tuple(notices)))
         tasks.serve(rank)
         tasks.wind_down(rank)
+        _flush_open_files()
         leave(0)
     except BaseException:
         os.write(2, traceback.format_exc().encode())
@@ -88,6 +91,14 @@ def _join(rank: Rank, files: Descriptors) -> list[str]:
     prompts.install(rank)
     frameworks.prepare(on_cpu=rank.device.type == "cpu")
     return rank.default_group.gate_new_groups()
+
+
+def _flush_open_files() -> None:
+    """As the end of a script would. Files inherited through a fork are frozen, and so not listed."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                each.flush()
 
 
 def _dump_stack_at_death(dump: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from nbdist.errors import DistributedError
 from nbdist.records.messages import Setup
 from nbdist.wire import descriptors, inheritance, pickling
-from nbdist.world import host
+from nbdist.world import host, trial
 from nbdist.world.console import Console
 from nbdist.world.crew import Crew
 from nbdist.world.options import Options
@@ -23,6 +23,7 @@ def start(
     crew: Crew, options: Options, plan: Plan, namespace: dict[str, Any], console: Console, meanwhile: Callable[[], None]
 ) -> Plan:
     """Returns the plan as it was carried out. `meanwhile` shows output, and raises on an interrupt."""
+    plan = trial.settle(plan, plan.devices[0], options.start_method, meanwhile)
     start_here(crew, plan, namespace, inheritance.capture(host.history()))
     await_ready(crew, meanwhile)
     return plan

@@ -1,0 +1,129 @@
+"""Running one function on fresh ranks."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from nbdist.errors import UsageError
+from nbdist.notebook.session import Session
+from nbdist.notebook.tracebacks import briefly
+from nbdist.world import host, options, placement, single_use
+from nbdist.world.options import Options
+
+_PRECISIONS = ("no", "fp16", "bf16", "fp8")
+_SEVERAL_MACHINES = (
+    "For several machines, use nbdist.launch(fn, num_processes=N, attach=FILE), "
+    "and start `torchrun ... -m nbdist.join FILE` on each."
+)
+_RENDEZVOUS = f"On one machine the ranks meet by themselves, so leave it out. {_SEVERAL_MACHINES}"
+
+
+@briefly
+def launch(
+    fn: Callable[..., Any],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    num_processes: int | None = None,
+    timeout: float | str | None = None,
+    **settings: Any,
+) -> list[Any]:
+    """Call `fn(*args, **kwargs)` on fresh ranks, with every collective checked, and return the results by rank.
+
+    >>> nbdist.launch(train, args=(config,), num_processes=2)
+
+    The default process group is ready. Other keywords are the options of `%dist_init`, with underscores.
+    Raises DistributedError if the ranks fail, or KeyboardInterrupt.
+    """
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"kwargs must be a dictionary, not {type(kwargs).__name__}.")
+    chosen = _options({**settings, "num_processes": num_processes, "timeout": timeout})
+    return single_use.call(fn, _arguments(fn, args), dict(kwargs or {}), chosen, {})
+
+
+@briefly
+def notebook_launcher(
+    function: Callable[..., Any],
+    args: Iterable[Any] = (),
+    num_processes: int | None = None,
+    mixed_precision: str | None = None,
+    use_port: str | int | None = None,
+    master_addr: str = "127.0.0.1",
+    node_rank: int = 0,
+    num_nodes: int = 1,
+    rdzv_backend: str = "static",
+    rdzv_endpoint: str = "",
+    rdzv_conf: Mapping[str, Any] | None = None,
+    rdzv_id: str = "none",
+    max_restarts: int = 0,
+    monitor_interval: float = 0.1,
+    log_line_prefix_template: str | None = None,
+    **settings: Any,
+) -> None:
+    """`accelerate.notebook_launcher`, with every collective checked.
+
+    >>> from nbdist import notebook_launcher
+    >>> notebook_launcher(train, args=(config,), num_processes=2, mixed_precision="bf16")
+
+    An argument that cannot be honoured is refused by name. Other keywords are those of `launch`, which also
+    returns the function's results.
+    """
+    for name, given, alternative in (
+        ("num_nodes", num_nodes != 1, _SEVERAL_MACHINES),
+        ("node_rank", node_rank != 0, _SEVERAL_MACHINES),
+        ("master_addr", master_addr not in ("127.0.0.1", "localhost"), _RENDEZVOUS),
+        ("rdzv_backend", rdzv_backend != "static", _RENDEZVOUS),
+        ("rdzv_endpoint", bool(rdzv_endpoint), _RENDEZVOUS),
+        ("rdzv_conf", bool(rdzv_conf), _RENDEZVOUS),
+        ("rdzv_id", rdzv_id != "none", _RENDEZVOUS),
+        ("max_restarts", max_restarts != 0, "To try again, catch nbdist.DistributedError in a loop."),
+        ("monitor_interval", monitor_interval != 0.1, "A failure is noticed at once, so leave it out."),
+        (
+            "log_line_prefix_template",
+            log_line_prefix_template is not None,
+            "Each line is labelled with its rank, and log_dir=DIR keeps a file for each.",
+        ),
+    ):
+        if given:
+            raise UsageError(f"nbdist.notebook_launcher does not support {name}. {alternative}")
+    if os.environ.get("PJRT_DEVICE") == "TPU":
+        raise UsageError("nbdist does not run on TPUs. Use accelerate.notebook_launcher.")
+    environment = _accelerate_environment(mixed_precision, use_port, master_addr)
+    arguments, chosen = _arguments(function, args), _options({**settings, "num_processes": num_processes})
+    devices = placement.plan(chosen).devices
+    if not chosen.attach:
+        print(f"Launching training on {len(devices)} {devices[0].partition(':')[0].upper()}{'s' * (len(devices) > 1)}.")
+
+    def call_and_discard(*given: Any) -> None:  # a training function may return what cannot be pickled
+        function(*given)
+
+    single_use.call(call_and_discard, arguments, {}, chosen, environment)
+
+
+def _accelerate_environment(mixed_precision: Any, use_port: Any, master_addr: str) -> dict[str, str]:
+    environment = {"MASTER_ADDR": master_addr} if master_addr != "127.0.0.1" else {}
+    if mixed_precision is not None:
+        precision = environment["ACCELERATE_MIXED_PRECISION"] = str(mixed_precision).lower()
+        if precision not in _PRECISIONS:
+            raise UsageError(f"Unknown mixed_precision mode {mixed_precision!r}. Use {', '.join(_PRECISIONS)}.")
+    if use_port is not None:
+        if not re.fullmatch(r"\d{1,5}", str(use_port), re.ASCII) or int(use_port) > 65535:
+            raise UsageError(f"use_port must be a number up to 65535, not {use_port!r}. Leave it out for a free port.")
+        if int(use_port):  # 0 asks for a free one, which the ranks have already
+            environment["MASTER_PORT"] = str(use_port)
+    return environment
+
+
+def _arguments(function: Any, args: Any) -> tuple[Any, ...]:
+    if not callable(function):
+        raise UsageError(f"Pass the function itself, as in launch(train), not a {type(function).__name__}.")
+    if isinstance(args, (str, bytes, Mapping)) or not isinstance(args, Iterable):
+        raise UsageError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=(value,).")
+    return tuple(args)
+
+
+def _options(given: Mapping[str, Any]) -> Options:
+    return options.resolve(Session.of(host.shell()).configured() if host.shell() else {}, given)

@@ -1,0 +1,75 @@
+"""Running a script or module as `python` would."""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import importlib.util
+import os
+import sys
+import threading
+import types
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from typing import Any
+
+from nbdist.rank import branches
+from nbdist.rank.runtime import Rank
+from nbdist.wire import sources
+
+
+def set_environment(rank: Rank, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+
+
+def run(rank: Rank, command: list[str], is_module: bool) -> None:
+    counting = rank.interceptor.checks.branches
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    rank.namespace = vars(main)
+    sys.argv[:] = command
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+    if counting:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _CountingFinder())
+    if is_module:
+        spec = main.__spec__ = _runnable(command[0])
+        loader: Any = spec.loader
+        name, main.__package__ = spec.name, spec.parent
+        filename = sys.argv[0] = str(spec.origin)
+    else:
+        name, filename = "__main__", os.path.abspath(command[0])
+        loader = SourceFileLoader(name, filename)
+    vars(main).update(__file__=filename, __loader__=loader, __cached__=None)
+    tree = ast.parse(loader.get_source(name), filename)
+    if counting and sources.is_users(filename):
+        branches.add_counters(tree, filename)
+    try:
+        exec(compile(tree, filename, "exec", dont_inherit=True), vars(main))
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            raise
+    # Here and not at shutdown, where a checkpoint that is still being written would be cut short.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def _runnable(name: str) -> ModuleSpec:
+    spec = importlib.util.find_spec(name)
+    if spec is None:
+        raise ModuleNotFoundError(f"No module named {name!r}")
+    return spec if spec.submodule_search_locations is None else _runnable(f"{name}.__main__")
+
+
+class _CountingLoader(SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        branches.count_in_existing(list(vars(module).values()))
+
+
+class _CountingFinder:
+    """A script imports its own modules after it has begun, and the training loop is often in one."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader and sources.is_users(spec.origin):
+            spec.loader = _CountingLoader(name, spec.origin)
+        return spec

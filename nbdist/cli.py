@@ -120,7 +120,8 @@ def _run(settings: options.Options, command: list[str], is_module: bool, report_
     signal.signal(signal.SIGTERM, terminate)
     status = 0
     try:
-        with ScriptWorld(settings, Console()) as world:
+        world = ScriptWorld(settings, Console())
+        with world:
             try:
                 if stopped_by == signal.SIGINT:
                     world.run_script(command, is_module)

@@ -26,6 +26,7 @@ from nbdist.wire import descriptors, inheritance, pickling
 from nbdist.wire.channel import Channel
 
 _MEETING_TIME = datetime.timedelta(minutes=30)  # the kernel watches the start, and can be interrupted
+_WATCHDOG_TIME = datetime.timedelta(days=7)
 
 
 def run_forked(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> NoReturn:
@@ -88,9 +89,18 @@ def _join(rank: Rank, files: Descriptors) -> list[str]:
     if rank.device.type != "cpu":
         dist.all_reduce(torch.zeros(1, device=rank.device))  # creates the communicator while all are here
     rank.adopt_default_group(store)
+    if "nccl" in setup.backend:
+        _outlast_breakpoints(rank)
     prompts.install(rank)
     frameworks.prepare(on_cpu=rank.device.type == "cpu")
     return rank.default_group.gate_new_groups()
+
+
+def _outlast_breakpoints(rank: Rank) -> None:
+    """NCCL's watchdog would time a call whose peer is in the debugger. The gate keeps the usual limit."""
+    group: Any = dist.group.WORLD
+    rank.groups.of(group)  # notes that limit
+    group.set_timeout(_WATCHDOG_TIME)
 
 
 def _flush_open_files() -> None:

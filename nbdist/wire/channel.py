@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import pickle
 import socket
 import struct
@@ -12,6 +13,12 @@ from typing import Any
 from nbdist.wire import descriptors
 
 _COUNT = struct.Struct("!I")
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A buffer arrives as a memoryview, and a relay sends it on uncopied too.
+        return (memoryview, (pickle.PickleBuffer(value),)) if type(value) is memoryview else NotImplemented
 
 
 class Channel:
@@ -31,14 +38,15 @@ class Channel:
     def send(self, message: Any) -> None:
         """Raises OSError when the other end is gone."""
         buffers: list[pickle.PickleBuffer] = []
-        body = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        body = io.BytesIO()
+        _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
         with self._sending:
-            self._send_parts([memoryview(body), *(buffer.raw() for buffer in buffers)])
+            self._send_parts([memoryview(body.getvalue()), *(buffer.raw() for buffer in buffers)])
 
     def receive(self) -> Any:
         """Raises EOFError when the other end is gone."""
         body, *buffers = self._receive_parts()
-        return pickle.loads(body, buffers=buffers)
+        return pickle.loads(body, buffers=map(memoryview, buffers))
 
     def hang_up(self) -> None:
         """Wake whoever is blocked on this channel, at both ends."""
@@ -51,9 +59,12 @@ class Channel:
 
     def _send_parts(self, parts: list[memoryview]) -> None:
         sizes = struct.pack(f"!I{len(parts)}Q", len(parts), *(part.nbytes for part in parts))
-        self._socket.sendall(sizes + parts[0])
+        self._write(sizes + parts[0])
         for part in parts[1:]:
-            self._socket.sendall(part)
+            self._write(part)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self._socket.sendall(data)
 
     def _receive_parts(self) -> list[bytearray]:
         (count,) = _COUNT.unpack(self._read(_COUNT.size))
@@ -63,6 +74,7 @@ class Channel:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
+            self._await_data()
             try:
                 count = self._socket.recv_into(rest)
             except OSError as error:
@@ -71,3 +83,6 @@ class Channel:
                 raise EOFError
             rest = rest[count:]
         return data
+
+    def _await_data(self) -> None:
+        """For a channel that gives up on a silent peer."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
@@ -27,6 +28,7 @@ class Crew:
         self.inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()  # for the supervisor
         self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # for the user's thread
         self.transcripts = [Transcript(rank, size, self.events.put, _open_log(log_dir, rank)) for rank in range(size)]
+        self.on_close = contextlib.ExitStack()  # unwound once the ranks have ended
         self._changed = threading.Condition()
         self._jobs = 0
 
@@ -77,6 +79,7 @@ class Crew:
             self._await_deaths(_GOODBYE_SECONDS)
             for transcript in self.transcripts:
                 transcript.close()
+            self.on_close.close()
 
     def _await_deaths(self, seconds: float) -> None:
         with self._changed:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from nbdist.world.options import parse_numbers
 
 # Placement reads these, and leaves them as the user set them.
-_VARIABLES = ("OMP_NUM_THREADS", "GLOO_", "NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_VARIABLES = ("OMP_NUM_", "GLOO_", "NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_", "HIP_VISIBLE_", "ACCELERATE_BYPASS_")
 
 
 @dataclass(frozen=True)

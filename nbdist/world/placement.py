@@ -114,6 +114,8 @@ def _plan_host(options: Options, machine: Machine, count: int, shared: bool, alo
                 f"on driver {machine.driver}. Driver 550.40.07 does not need it."
             )
     if shared:
+        # Otherwise Accelerate tells DDP to use GPU number LOCAL_RANK, which may not exist.
+        defaults["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
         notices.append(
             "There are more ranks than GPUs, so they share them over gloo. Use `device`, not `cuda:{local_rank}`."
         )
@@ -190,7 +192,7 @@ def _backend(options: Options, machine: Machine, on_gpus: bool, shared: bool) ->
 
 def _carriers(backend: str, machine: Machine) -> dict[str, str]:
     """The backend for each device type, from `gloo` or `cpu:gloo,cuda:nccl`."""
-    carriers = {}
+    carriers: dict[str, str] = {}
     for part in backend.split(","):
         kind, _, name = part.rpartition(":")
         if name not in machine.backends:

@@ -11,7 +11,7 @@ from typing import Any
 from nbdist.errors import DistributedError
 from nbdist.records.messages import Setup
 from nbdist.wire import descriptors, inheritance, pickling
-from nbdist.world import host, trial
+from nbdist.world import attach, host, trial
 from nbdist.world.console import Console
 from nbdist.world.crew import Crew
 from nbdist.world.options import Options
@@ -23,8 +23,13 @@ def start(
     crew: Crew, options: Options, plan: Plan, namespace: dict[str, Any], console: Console, meanwhile: Callable[[], None]
 ) -> Plan:
     """Returns the plan as it was carried out. `meanwhile` shows output, and raises on an interrupt."""
+    inherited = inheritance.capture(host.history())
+    if options.attach:
+        with attach.gather(crew, options, inherited, console, meanwhile) as (plan, watch_meeting):
+            await_ready(crew, watch_meeting)
+        return plan
     plan = trial.settle(plan, plan.devices[0], options.start_method, meanwhile)
-    start_here(crew, plan, namespace, inheritance.capture(host.history()))
+    start_here(crew, plan, namespace, inherited)
     await_ready(crew, meanwhile)
     return plan
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nbdist.records.frames import Frame, Stack, ThreadStack
+from nbdist.records.outcome import Outcome, RankOutcome
 from nbdist.records.words import grouped, listing, name_ranks, sentence
 from nbdist.views import markup, tables
 from nbdist.views.text import printable, stack_text
@@ -89,8 +90,7 @@ class StackView:
     ) -> None:
         self._states, self._title = dict(states or {}), title
         threads = [(rank, thread) for rank in sorted(stacks) for thread in stacks[rank] if thread.frames]
-        # Threads that do one job have different numbers on each rank.
-        by_job = grouped(threads, lambda item: re.sub(r"0x[0-9a-f]+|\d+", "N", item[1].name))
+        by_job = grouped(threads, lambda item: _job(item[1]))
         self._trees = [
             (_heading(job, [thread.name for _, thread in same]), merge([(rank, t.frames) for rank, t in same]))
             for job, same in sorted(by_job.items(), key=lambda item: item[0] != MAIN_THREAD)
@@ -127,5 +127,30 @@ class StackView:
         )
 
 
+def _job(thread: ThreadStack) -> str:
+    """Threads that do one job are numbered differently on each rank, and have no names in a dead rank's dump."""
+    if thread.name != MAIN_THREAD and thread.frames[0].user:
+        return thread.frames[0].function
+    return re.sub(r"0x[0-9a-f]+|\d+", "N", thread.name)
+
+
 def _heading(job: str, names: Sequence[str]) -> str:
     return "Main thread" if job == MAIN_THREAD else f"Thread: {names[0] if len(set(names)) == 1 else job}"
+
+
+def failure_view(report: Outcome, latest: bool = True) -> StackView:
+    """`latest` is False when healthy cells have run since."""
+    stacks = {each.rank: (ThreadStack(MAIN_THREAD, each.stack), *each.threads) for each in report.ranks}
+    cause = "".join(f": {finding.title or finding.kind}" for finding in report.findings[:1])
+    title = f"Stacks at the last failure{'' if latest else ', in an earlier cell'}{cause}"
+    return StackView(stacks, {each.rank: _state(each, report) for each in report.ranks}, title)
+
+
+def _state(rank: RankOutcome, report: Outcome) -> str:
+    if rank.exception:
+        return f"raised {rank.exception.type}"
+    if rank.state == "released":
+        ops = (call.op for finding in report.findings[:1] for call in finding.calls if call.rank == rank.rank)
+        return f"waiting in {next(ops, 'a collective')}"
+    states = {"ok": "had finished the cell", "idle": "not in the cell", "interrupted": "still running"}
+    return rank.death or states.get(rank.state, rank.state)

@@ -1,0 +1,109 @@
+"""A value taken apart into entries, and how the ranks' entries and printed lines differ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+SHARDED = "sharded by design, and not compared"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor, scalar or container inside a value."""
+
+    path: str  # what follows the expression, such as "['a'][0]"
+    parent: str | None
+    form: str  # type and shape: entries of different forms always differ
+    digest: str = ""
+    text: str = ""  # for the reader
+    number: int | float | complex | None = None
+    elements: int | None = None  # of a tensor that can be measured against another
+    role: str = ""  # "buffer", or the parameter that an optimizer's state belongs to
+    cohort: str = ""  # only ranks of one cohort are meant to hold the same
+    caveat: str = ""  # why its content is not compared, or not fully
+    order: str = ""  # a digest of a mapping's keys in their order
+
+
+@dataclass(frozen=True)
+class Survey:
+    entries: tuple[Entry, ...]
+    whole: bool = True
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    absolute: float = 0.0
+    relative: float = 0.0
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of a tensor's elements, in row-major order."""
+
+    path: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How a rank's numbers stand to the reference's. All but `count` describe the largest difference."""
+
+    count: int = 0  # of elements beyond the tolerance
+    largest: float = 0.0  # infinite where only one side is finite
+    index: tuple[int, ...] = ()
+    value: str = ""
+    reference: str = ""
+
+
+@dataclass(frozen=True)
+class Side:
+    ranks: tuple[int, ...]
+    entry: Entry | None  # None where they have no such entry
+    gap: Gap | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    path: str
+    sides: tuple[Side, ...]  # the reference first: the largest side, or of equals the one with the lowest rank
+
+
+@dataclass(frozen=True)
+class ValueDiff:
+    ranks: tuple[int, ...]
+    compared: int
+    differences: tuple[Difference, ...]
+    tolerated: int = 0  # entries that differ, but within the tolerance
+    caveats: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each with its paths
+    reordered: tuple[str, ...] = ()
+    whole: bool = True
+
+
+@dataclass(frozen=True)
+class Version:
+    """What some ranks printed from the line where the output parts."""
+
+    ranks: tuple[int, ...]
+    lines: tuple[str, ...]  # of the first of them; none if its output has ended
+    span: tuple[int, int] = (0, 0)  # what differs in the first line
+    skipped: int = 0  # lines that the reference has here and these ranks lack; negative for extra ones
+
+
+@dataclass(frozen=True)
+class Fork:
+    stream: str
+    line: int  # from 1, within the stream
+    before: tuple[str, ...]
+    versions: tuple[Version, ...]  # the reference first
+    decimals_only: bool = False
+
+
+@dataclass(frozen=True)
+class OutputDiff:
+    ranks: tuple[int, ...]  # those that printed
+    silent: tuple[int, ...]
+    lines: int
+    forks: tuple[Fork, ...] = ()
+    excused: int = 0  # lines that differ only in expected ways
+    cut: bool = False  # there was too much output to keep

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from markupsafe import Markup
 
 from nbdist.records import words
 from nbdist.views import tables
+from nbdist.views.text import printable
 
 STATIC = Path(__file__).parent / "static"
 
@@ -25,8 +27,10 @@ _environment = jinja2.Environment(
 
 @functools.cache
 def style(name: str) -> Markup:
-    return Markup((STATIC / name).read_text(encoding="utf-8"))
+    """Without comments and line breaks: a notebook saves a copy with each output."""
+    text = re.sub(r"/\*.*?\*/", "", (STATIC / name).read_text(encoding="utf-8"), flags=re.DOTALL)
+    return Markup(re.sub(r"\s*([{};])\s*", r"\1", text).strip())
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment.get_template(template).render(words=words, tables=tables, style=style, **values)
+    return printable(_environment.get_template(template).render(words=words, tables=tables, style=style, **values))

@@ -1,0 +1,58 @@
+"""The ranks' listings as one inventory, with the differences that matter told from the expected ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from nbdist.records.shapes import Facts, Inventory, Item, Listing, Variant
+from nbdist.records.words import grouped, rank_ranges
+
+# Not the local shape, the bytes or a shard's state: sharding makes those differ by design.
+_COMPARED = ("what", "shape", "dtype", "device", "requires_grad", "sharding")
+
+_ByRank = tuple[Facts | None, ...]
+
+
+def merge(listings: Mapping[int, Listing], notes: Sequence[str] = ()) -> Inventory:
+    ranks = tuple(sorted(listings))
+    found: dict[str, list[Facts | None]] = {}
+    children: dict[str | None, list[str]] = {}
+    optional: set[str] = set()
+    for place, rank in enumerate(ranks):
+        for name, parent, facts, is_optional in listings[rank].entries:
+            if name not in found:
+                found[name] = [None] * len(ranks)
+                children.setdefault(parent, []).append(name)
+            found[name][place] = facts
+            if is_optional:
+                optional.add(name)
+
+    compare = functools.cache(functools.partial(_compare, ranks))  # a model repeats a few layouts many times
+    items: list[Item] = []
+    pending: list[tuple[str, int | None]] = [(name, None) for name in reversed(children.get(None, ()))]
+    while pending:
+        name, above = pending.pop()
+        pending += [(child, len(items)) for child in reversed(children.get(name, ()))]
+        items.append(Item(name, above, *compare(tuple(found[name]), name in optional)))
+    told = dict.fromkeys([*notes, *(note for rank in ranks for note in listings[rank].notes)])
+    return Inventory(ranks, tuple(items), tuple(told))
+
+
+def _compare(ranks: tuple[int, ...], by_rank: _ByRank, optional: bool) -> tuple[tuple[Variant, ...], tuple[str, ...]]:
+    plain = [facts and facts._replace(device=facts.device.partition(":")[0]) for facts in by_rank]
+    variants = []
+    for facts, places in grouped(range(len(ranks)), plain.__getitem__).items():
+        devices = [each.device for place in places if (each := by_rank[place])]
+        variants.append(Variant(tuple(ranks[p] for p in places), facts and facts._replace(device=_devices(devices))))
+    present = [facts for facts in plain if facts]
+    differs = [field for field in _COMPARED if len({getattr(facts, field) for facts in present}) > 1]
+    if len(present) < len(ranks) and not optional:
+        differs.append("presence")
+    return tuple(variants), tuple(differs)
+
+
+def _devices(devices: Sequence[str]) -> str:
+    """`cuda:0-3`."""
+    indices = [int(index) for device in devices if (index := device.partition(":")[2])]
+    return f"{devices[0].partition(':')[0]}:{rank_ranges(indices)}" if indices else devices[0]

@@ -1,0 +1,81 @@
+"""A tensor's layout, read without touching its data. The sharding libraries' private names for it are here."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from nbdist.records.calls import Shape
+from nbdist.records.shapes import Facts
+
+
+def flattened_parameters(module: torch.nn.Module) -> dict[int, Shape]:
+    """The whole shapes, by id, of the parameters that a FullyShardedDataParallel module has flattened."""
+    flat = getattr(vars(module).get("_handle"), "flat_param", None)
+    if flat is None:
+        return {}
+    originals = zip(getattr(flat, "_params", None) or (), getattr(flat, "_shapes", ()), strict=False)
+    return {id(flat): tuple(flat._unpadded_unsharded_size), **{id(each): tuple(shape) for each, shape in originals}}
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds. Never a gather."""
+    held = vars(tensor)
+    if _is_dtensor(tensor):
+        return tensor._local_tensor  # type: ignore[attr-defined]
+    if "_local_shards" in held:  # the older ShardedTensor
+        return held["_local_shards"][0].tensor if held["_local_shards"] else torch.empty(0)
+    return held["ds_tensor"] if held.get("ds_tensor") is not None else tensor
+
+
+def describe(tensor: torch.Tensor, role: str = "", flattened: Shape | None = None) -> Facts:
+    """`flattened` is the whole shape of a tensor that FSDP keeps a flat piece of."""
+    what = role or ("parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor")
+    try:
+        local, (shape, sharding, state) = local_part(tensor), _sharding(tensor, flattened)
+        if local.layout is not torch.strided:
+            what += f" ({str(local.layout).removeprefix('torch.')})"
+        return Facts(
+            what,
+            shape,
+            str(tensor.dtype).removeprefix("torch."),
+            str(local.device),
+            tensor.requires_grad,
+            math.prod(shape),
+            _bytes(local),
+            _sizes(local.shape) if sharding else None,
+            sharding,
+            state,
+        )
+    except Exception:  # a lazy module's parameter and a nested tensor have no one shape
+        return Facts(f"{type(tensor).__name__} with no fixed shape")
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(type(tensor), "placements") and hasattr(tensor, "_local_tensor")
+
+
+def _sharding(tensor: torch.Tensor, flattened: Shape | None) -> tuple[Shape, str, str]:
+    held = vars(tensor)
+    if "ds_id" in held and "ds_shape" in held:
+        status = getattr(held.get("ds_status"), "name", "unknown")
+        return _sizes(held["ds_shape"]), f"ZeRO-3 ds_id={held['ds_id']}", f"ds_status={status}"
+    if _is_dtensor(tensor):
+        return _sizes(tensor.shape), ", ".join(map(repr, tensor.placements)), ""  # type: ignore[attr-defined]
+    if "_local_shards" in held:
+        return _sizes(tensor.shape), "ShardedTensor", ""
+    return (_sizes(tensor.shape), "", "") if flattened is None else (flattened, "FSDP", "")
+
+
+def _sizes(shape: Any) -> Shape:
+    return tuple(map(int, shape))
+
+
+def _bytes(local: torch.Tensor) -> int | None:
+    if local.is_meta:
+        return 0
+    if local.is_sparse:
+        return local._values().nbytes + local._indices().nbytes
+    return local.numel() * local.element_size() if local.layout is torch.strided else None

@@ -1,0 +1,57 @@
+"""A running cell as the dashboard's snapshot."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbdist.records.status import Live, LiveRank
+from nbdist.records.words import byte_size, duration, grouped, name_ranks, rank_ranges
+from nbdist.views.tables import short_path
+from nbdist.views.text import printable
+
+_MOST_APART = 16  # with more ranks than this, those that do the same thing share a row
+_MOST_ROWS = 32
+
+
+def snapshot(live: Live, prompting: bool) -> dict[str, Any]:
+    many = len(live.ranks) > _MOST_APART
+    groups = list(grouped(live.ranks, lambda r: (r.state, _detail(r), r.frame) if many else r.rank).values())
+    if len(groups) > _MOST_ROWS:
+        groups.sort(key=len)  # the odd ones out are the ones to look at
+    left = f"{_clock(max(live.timeout - live.seconds, 0) + 0.999)} left" if live.timeout else ""
+    return {
+        "phase": "Stopping" if live.stopping else "Paused" if prompting else "Running",
+        "clock": _clock(live.seconds),
+        "timeout": duration(live.timeout).replace("min", "m").replace(" ", "") if live.timeout else "",
+        "left": left,
+        "rows": [_row(same) for same in groups[:_MOST_ROWS]],
+        "more": sum(map(len, groups[_MOST_ROWS:])),
+    }
+
+
+def _row(same: list[LiveRank]) -> dict[str, str]:
+    first, counts = same[0], sorted({each.collectives for each in same})
+    memory = max(each.memory for each in same) * (first.state != "dead")
+    device = [each.device_memory for each in same if each.device_memory is not None]
+    return {
+        "rank": rank_ranges(each.rank for each in same),
+        "state": first.state,
+        "detail": printable(_detail(first)),
+        "place": printable(f"{short_path(first.frame.file)}, line {first.frame.line}") if first.frame else "",
+        "source": printable(first.frame.source) if first.frame else "",
+        "time": "" if first.state == "idle" else _clock(max(each.seconds for each in same)),
+        "collectives": f"{counts[0]:,}" + f"-{counts[-1]:,}" * (len(counts) > 1),
+        "memory": byte_size(memory) if memory else "",
+        "device": byte_size(max(device)) if device else "",
+    }
+
+
+def _detail(rank: LiveRank) -> str:
+    if rank.state == "waiting":
+        return f"in {rank.purpose or rank.op}" + (f" for {name_ranks(rank.waiting_for)}" if rank.waiting_for else "")
+    return "not answering" if rank.state == "running" and not rank.answering else ""
+
+
+def _clock(seconds: float) -> str:
+    minutes, second = divmod(int(max(seconds, 0)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}" if minutes >= 60 else f"{minutes}:{second:02}"

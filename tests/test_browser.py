@@ -1,0 +1,153 @@
+"""The widgets in JupyterLab and Notebook 7, in Chromium."""
+
+import json
+import re
+
+import pytest
+from browser import Notebook, Server, chromium, expect
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+STUCK = "%%distributed\nif rank == 0:\n    __import__('time').sleep(600)\ndist.barrier()"
+BATCH = """%%distributed
+model = torch.nn.Sequential(*(torch.nn.Linear(2, 2 + index) for index in range(150)))
+batch = {"ids": torch.ones(8, 96 if rank else 128), "<img src=x onerror='window.ran=1'>$a$": torch.ones(8)}"""
+
+
+@pytest.fixture(scope="module")
+def open_notebook(tmp_path_factory):
+    with chromium() as browser, Server(tmp_path_factory.mktemp("jupyter")) as server:
+        yield lambda app: Notebook(browser, server, app)
+
+
+@pytest.fixture(scope="module")
+def lab(open_notebook):
+    notebook = open_notebook("lab")
+    notebook.run("%dist_init -n 2")
+    return notebook
+
+
+def stuck(notebook):
+    cell = notebook.start(STUCK)
+    expect(cell.get_by_role("row").filter(has_text="in barrier for rank 0")).to_contain_text("dist.barrier()")
+    return cell
+
+
+def interrupt_a_stuck_cell(notebook):
+    cell = stuck(notebook)
+    cell.get_by_role("button", name="Interrupt").click()
+    expect(cell.locator(".nbdist-report")).to_contain_text("Rank 1 was waiting for rank 0 in barrier")
+    expect(cell.get_by_role("button", name="Interrupt")).to_have_count(0)
+    notebook.wait_for(cell)
+    expect(notebook.run("%%distributed\ndist.barrier()\n6 * 7")).to_contain_text("[ranks 0-1] 42")
+
+
+def test_interrupt(lab):
+    interrupt_a_stuck_cell(lab)
+
+
+def test_stacks_and_a_timeout_set_mid_cell(lab):
+    cell = stuck(lab)
+    cell.get_by_role("button", name="Stacks").press("Enter")
+    expect(cell.get_by_text("into the cell")).to_be_visible()
+    field = cell.get_by_label("Timeout")
+    for text, shown in [
+        ("soon", "is not a time"),
+        ("1h", re.compile(r"59:\d\d left")),
+        ("1", "past its timeout of 1 s"),
+    ]:
+        field.fill(text)
+        field.press("Enter")
+        expect(cell).to_contain_text(shown)
+    lab.wait_for(cell)
+
+
+def test_queued_cells_wait_through_clicks(lab):
+    cell = lab.start("%%distributed\nwhile not __import__('os').path.exists('go'):\n    __import__('time').sleep(0.01)")
+    queued = [lab.start(code) for code in ("order = [1]", "order.append(2)", "order")]
+    cell.get_by_role("button", name="Stacks").click()
+    expect(cell.get_by_text("into the cell")).to_be_visible()
+    expect(queued[0].locator(".jp-InputPrompt")).to_have_text("[*]:")
+    (lab.path.parent / "go").touch()
+    expect(queued[-1]).to_contain_text("[1, 2]")
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("Ranks 0-1 finished in")
+
+
+def test_stepping_at_a_breakpoint(lab):
+    cell = lab.start(
+        "%%distributed\nvalue = 20 + rank\nif rank == 1:\n    breakpoint()\n    value *= 2\ndist.barrier()"
+    )
+
+    def command(text, then):
+        cell.locator(".jp-Stdin-input").fill(text)
+        cell.locator(".jp-Stdin-input").press("Enter")
+        expect(cell.locator(".jp-OutputArea")).to_contain_text(then)
+
+    expect(cell.locator("[data-state=debugging]")).to_contain_text("value *= 2")
+    expect(cell.locator("[data-state=waiting]")).to_contain_text("in barrier for rank 1")
+    command("n", "-> dist.barrier()")
+    expect(cell.locator("[data-state=debugging]")).to_contain_text("dist.barrier()")
+    command("p value", "[rank 1] 42")
+    command("c", "Ranks 0-1 finished in")
+    lab.wait_for(cell)
+
+
+def test_interrupt_at_a_breakpoint(lab):
+    cell = lab.start("%%distributed\nbreakpoint()\ndist.barrier()")
+    expect(cell.locator(".jp-Stdin-input")).to_be_visible()
+    cell.get_by_role("button", name="Interrupt").click()
+    lab.wait_for(cell)
+    expect(lab.run("%%distributed\ndist.barrier()\n6 * 7")).to_contain_text("[ranks 0-1] 42")
+
+
+def test_inspector_filters_to_a_mismatch(lab):
+    lab.run(BATCH)
+    cell = lab.run("%dist_shapes batch model")
+    inspector = cell.get_by_role("region", name="Shape inspector")
+    names = inspector.get_by_role("rowheader")
+    expect(inspector).to_contain_text("<img src=x onerror='window.ran=1'>$a$")
+    expect(cell.locator(".nbdist-copy")).to_be_hidden()
+    assert lab.page.evaluate("window.ran") is None
+
+    branch = inspector.get_by_role("button", name="model", exact=True)
+    branch.press("Enter")
+    expect(names).to_have_count(154)
+    expect(branch).to_be_focused()
+    inspector.get_by_label("Search").fill("weight")
+    inspector.get_by_role("button", name="elements").click()
+    expect(names.first).to_have_text("model.149.weight")
+    inspector.get_by_label("Search").fill("")
+    expect(inspector.get_by_role("button", name="Show more")).to_be_visible()
+
+    inspector.get_by_label("Differences only").check()
+    expect(names).to_have_text(["batch['ids'] ≠"])
+    expect(inspector.locator("mark")).to_have_text(["128", "96"])
+    inspector.get_by_role("button", name="Values of batch['ids']").click()
+    expect(inspector.get_by_role("img", name="histogram")).to_have_count(2)
+    lab.run("%%distributed\nbatch['ids'] = torch.ones(8, 128)")
+    inspector.get_by_role("button", name="Refresh").click()
+    expect(inspector).to_contain_text("No differences.")
+
+
+def test_a_reopened_notebook_shows_static_copies(lab):
+    failed = lab.run("%%distributed\ndef f(part):\n    dist.all_reduce(part)\nf(torch.ones(2, 3 + rank))")
+    failed.get_by_role("button", name="Inspect shapes").click()
+    expect(failed.get_by_role("rowheader", name="f(): part")).to_be_visible()
+    listed = lab.run("%dist_shapes part")
+    expect(listed.get_by_label("Search")).to_be_visible()
+    lab.command("docmanager:save")
+    assert "widgets" not in json.loads(lab.path.read_text())["metadata"]
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.reopen()
+    expect(listed.locator(".nbdist-copy")).to_contain_text("1 tensor on ranks 0-1. 1 difference.")
+    expect(listed.locator(".nbdist-copy")).to_be_visible()
+    expect(failed.locator(".nbdist-report mark")).to_have_text(["3", "4"])
+    for cell in (failed, listed):
+        expect(cell.get_by_text("Error displaying widget")).to_be_attached()
+        expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
+
+
+def test_notebook_7(open_notebook):
+    notebook = open_notebook("notebook")
+    interrupt_a_stuck_cell(notebook)
+    expect(notebook.run("%dist_shapes torch.ones(rank)").get_by_label("Differences only")).to_be_visible()

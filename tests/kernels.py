@@ -77,8 +77,18 @@ class Kernel:
         result, answers, on = Result(), answers and list(answers), dict(on or {})
         started = time.monotonic()
         request = self.client.execute(code, allow_stdin=answers is not None, stop_on_error=False)
+        try:
+            self._follow(request, code, result, answers, on, started + patience)
+        except BaseException:
+            self.interrupt()  # or every later test on this kernel would wait behind the cell
+            raise
+        result.seconds = time.monotonic() - started
+        result.reply = self._reply_to(request)
+        return result
+
+    def _follow(self, request, code, result, answers, on, deadline):
         while True:
-            assert time.monotonic() - started < patience, f"The cell did not end:\n{code}\n{result.printed}"
+            assert time.monotonic() < deadline, f"The cell did not end:\n{code}\n{result.printed}"
             try:
                 message = self.client.get_iopub_msg(timeout=0.02)
             except queue.Empty:
@@ -91,9 +101,6 @@ class Kernel:
             result.outputs.append(message)
             for text in [text for text in on if text in result.printed]:
                 on.pop(text)()
-        result.seconds = time.monotonic() - started
-        result.reply = self._reply_to(request)
-        return result
 
     def _answer(self, result, answers):
         if answers is not None and self.client.stdin_channel.msg_ready():

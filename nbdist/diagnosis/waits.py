@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from nbdist.diagnosis import mismatch
 from nbdist.diagnosis.describe import doing, sides
-from nbdist.records.calls import Wait
+from nbdist.records.calls import Call, Wait
 from nbdist.records.outcome import Edge, Finding
 from nbdist.records.status import Status
 from nbdist.records.words import grouped, listing, name_ranks, sentence
@@ -47,6 +47,17 @@ def hopeless_waits(statuses: Mapping[int, Status], dead: Collection[int]) -> lis
     return [wait for wait in binding if _obstacles(wait, halted)]
 
 
+def lanes_worth_trying(hopeless: Sequence[Wait]) -> frozenset[int]:
+    """gloo lets a member leave a rooted call once its own part is done, so such a cycle may be no deadlock."""
+    rooted = (wait for wait in hopeless if wait.blocking and wait.call.root is not None and wait.call.device == "cpu")
+    blocked = {wait.call.rank for wait in hopeless if wait.blocking}
+    return frozenset(
+        wait.lane
+        for wait in rooted
+        if wait.call.root not in (wait.call.rank, *wait.missing) and blocked.issuperset(wait.missing)
+    )
+
+
 def refused_calls(statuses: Mapping[int, Status]) -> list[Wait]:
     """The calls that met in the first refusal, as far as their ranks have reported them."""
     firsts = [wait for rank in sorted(statuses) for wait in statuses[rank].waits if wait.first and not wait.any_of]
@@ -74,12 +85,24 @@ def edges_of(waits: Sequence[Wait]) -> tuple[Edge, ...]:
 def explain(hopeless: Sequence[Wait], gone: Mapping[int, str]) -> Finding:
     """`gone` says of each rank that runs no cell why not: "finished", "idle" or "dead"."""
     waits = one_per_rank(hopeless)
+    if clashing := _kept_apart_by_arguments(waits):
+        return mismatch.explain(clashing)
     blocked = {wait.call.rank for wait in waits if wait.blocking}
     out = {rank for rank in gone if rank not in blocked}
     direct = [wait for wait in waits if _obstacles(wait, out)]
     if direct:
         return _missing(direct, waits, {rank: gone[rank] for rank in out})
     return _deadlock(waits)
+
+
+def _kept_apart_by_arguments(waits: Sequence[Wait]) -> list[Call]:
+    """Calls that were meant to meet, and cannot because the very argument that differs picks their lane."""
+    collectives = [wait for wait in waits if not wait.call.is_point_to_point]
+    for same in grouped(collectives, lambda wait: (wait.call.group_name, wait.call.primitive)).values():
+        ranks = {wait.call.rank for wait in same}
+        if len({wait.lane for wait in same}) > 1 and any(not ranks.isdisjoint(wait.missing) for wait in same):
+            return [wait.call for wait in same]
+    return []
 
 
 _ABSENCE = {
@@ -122,13 +145,6 @@ def _deadlock(waits: Sequence[Wait]) -> Finding:
     ring = _on_cycles({wait.call.rank: wait.missing for wait in waits})
     core = [wait for wait in waits if wait.call.rank in ring] or list(waits)
     calls = [wait.call for wait in core]
-    first = calls[0]
-    # These cannot meet at the gate, because the very argument that differs picks the lane.
-    same_group = all(call.group_name == first.group_name and call.primitive == first.primitive for call in calls)
-    if all(call.primitive == "new_group" for call in calls) or (
-        same_group and not first.is_point_to_point and len({call.device.partition(":")[0] for call in calls}) > 1
-    ):
-        return mismatch.explain(calls)
     steps = grouped(core, _step)
     told = [f"{name_ranks((w.call.rank for w in same), 'waits', 'wait')} in {step}" for step, same in steps.items()]
     return Finding(

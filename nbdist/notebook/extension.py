@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from nbdist.notebook.compare import CompareMagics
 from nbdist.notebook.hooks import Hooks
 from nbdist.notebook.magics import DistributedMagics
 from nbdist.notebook.session import Session
+from nbdist.notebook.shapes import ShapeMagics
 
-_MAGICS = [DistributedMagics]
+_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -156,7 +156,7 @@ class _Counters:
                 known[key] = self._branch(node.lineno, "loop", _span([node]), loop=loop[0] if loop else None)
                 self.visit_block(node.body, (key, _span([node])), function)
                 self.visit_block(node.orelse, loop, function)
-                self._count(node.body, key)
+                self._count(node.body, key, node.lineno)
             else:
                 self._visit_arms(node, loop, function)
 
@@ -190,7 +190,7 @@ class _Counters:
                 condition=negated + self._source(header),
             )
             self.visit_block(body, loop, function)
-            self._count(body, key)
+            self._count(body, key, header)
 
     def _key(self, node: ast.stmt, kind: str) -> int:
         return zlib.crc32(f"{self._filename}:{node.lineno}:{node.col_offset}:{kind}".encode(errors="replace"))
@@ -201,10 +201,9 @@ class _Counters:
     def _branch(self, line: int, kind: str, body: Span, **more: Any) -> Branch:
         return Branch(sources.label(self._filename), line, self._source(line), kind, body, **more)
 
-    def _count(self, block: list[ast.stmt], key: int) -> None:
+    def _count(self, block: list[ast.stmt], key: int, header: int) -> None:
         counter = ast.parse(_COUNTER.format(key=key)).body[0]
-        for node in ast.walk(counter):  # on the first statement's line, so that a debugger shows no extra stop
+        for node in ast.walk(counter):  # on the line that has just run, so that a debugger shows no extra stop
             if "lineno" in node._attributes:
-                place = {"lineno": block[0].lineno, "end_lineno": block[0].lineno, "col_offset": 0, "end_col_offset": 0}
-                vars(node).update(place)
+                vars(node).update(lineno=header, end_lineno=header, col_offset=0, end_col_offset=0)
         block.insert(0, counter)

@@ -14,7 +14,7 @@ from nbdist.rank import frameworks, syntax, torch_private
 from nbdist.rank.frameworks.site import Site
 from nbdist.wire import sources
 
-_USER, _C10D, _LIBRARY, _BOTTOM = "user", "c10d", "library", "bottom"
+_USER, _C10D, _LIBRARY, _OURS, _BOTTOM = "user", "c10d", "library", "ours", "bottom"
 _BLOCKING_TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
 # Their C++ waits at once, or asks the Work for more than a Python stand-in can give.
 _BLOCKING_CALLERS = ("nn/parallel/distributed.py", "distributed/utils.py", "algorithms/join.py")
@@ -55,7 +55,7 @@ def _walk(
                 site.api = code.co_name
         elif role is _BOTTOM:
             break
-        else:
+        elif role is not _OURS:
             if role is _USER:
                 line = frame.f_lineno
                 if len(lines) < 3 and not site.origin and tensors:
@@ -81,8 +81,8 @@ def _role_of(filename: str) -> Any:
         role = _USER
     elif filename.endswith(("distributed/distributed_c10d.py", "distributed/c10d_logger.py")):
         role = _C10D
-    elif sources.is_ours(filename) and filename.endswith("rank/tasks.py"):
-        role = _BOTTOM
+    elif sources.is_ours(filename):
+        role = _BOTTOM if filename.endswith("rank/tasks.py") else _OURS
     else:
         blocking = {"": None} if filename.endswith(_BLOCKING_CALLERS) else None
         role = frameworks.explainers_for(filename) or blocking or _LIBRARY

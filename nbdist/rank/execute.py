@@ -18,6 +18,8 @@ from nbdist.records.words import duration
 from nbdist.wire import names, pickling, sources
 from nbdist.wire.pickling import Parcel
 
+_LAST_VALUE = "__nbdist_value__"
+
 
 def cell(rank: Rank, cell: Cell) -> Displayed | None:
     """Returns the display of the last expression."""
@@ -53,7 +55,9 @@ def function(rank: Rank, parcel: Parcel | None) -> Parcel | str:
         branches.count_in_existing([target, *rank.namespace.values()])
     variables.watch(rank)
     value = target(*args, **kwargs)
-    return variables.send_back(rank, _loop().run_until_complete(value) if inspect.iscoroutine(value) else value)
+    value = _loop().run_until_complete(value) if inspect.iscoroutine(value) else value
+    prompts.stop_stepping()
+    return variables.send_back(rank, value)
 
 
 def prepare_autoreload(rank: Rank, settings: dict[str, Any]) -> None:
@@ -69,15 +73,16 @@ def _evaluate(rank: Rank, cell: Cell) -> Any:
     if rank.interceptor.checks.branches:
         branches.count_in_existing(rank.namespace.values())
         branches.add_counters(tree, cell.filename)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    body = _compile(tree, cell.filename, "exec")
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        # Kept in the same frame as the rest, so that a debugger steps onto it like any other line.
+        target = ast.copy_location(ast.Name(_LAST_VALUE, ast.Store()), last)
+        tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+    code = compile(tree, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     variables.watch(rank)
     reached = float("inf")
     try:
-        _run(body, rank.namespace)
-        if isinstance(last, ast.Expr):
-            return _run(_compile(ast.Expression(last.value), cell.filename, "eval"), rank.namespace)
-        return None
+        _run(code, rank.namespace)
+        return rank.namespace.pop(_LAST_VALUE, None)
     except BaseException as error:
         frames = traceback.walk_tb(error.__traceback__)
         reached = next((line or 0 for frame, line in frames if frame.f_code.co_filename == cell.filename), 0)
@@ -87,19 +92,14 @@ def _evaluate(rank: Rank, cell: Cell) -> Any:
         variables.note_bound({name for end, bound in bindings if end < reached for name in bound})
 
 
-def _compile(tree: ast.Module | ast.Expression, filename: str, mode: str) -> types.CodeType:
-    return compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-
-
-def _run(code: types.CodeType, namespace: dict[str, Any]) -> Any:
-    value = eval(code, namespace)
-    if not code.co_flags & inspect.CO_COROUTINE:
-        return value
-    task = _loop().create_task(value)
-    try:
-        return _loop().run_until_complete(task)
-    finally:
-        task.cancel()  # after an interrupt, it must not go on in the next cell that awaits
+def _run(code: types.CodeType, namespace: dict[str, Any]) -> None:
+    coroutine = eval(code, namespace)
+    if code.co_flags & inspect.CO_COROUTINE:
+        task = _loop().create_task(coroutine)
+        try:
+            _loop().run_until_complete(task)
+        finally:
+            task.cancel()  # after an interrupt, it must not go on in the next cell that awaits
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from nbdist.rank.gate.machine import Gate
 from nbdist.rank.stacks import frames_from
 from nbdist.wire import sources
 
@@ -20,8 +21,8 @@ _STUCK_SECONDS = 0.3
 
 
 class Interrupts:
-    def __init__(self, already_released: Callable[[], bool], free_from_backend: Callable[[], None]) -> None:
-        self._already_released, self._free_from_backend = already_released, free_from_backend
+    def __init__(self, gate: Gate, free_from_backend: Callable[[], None]) -> None:
+        self._gate, self._free_from_backend = gate, free_from_backend
         self._main = threading.get_ident()
         self._job: int | None = None  # while a task may be interrupted
         self._requested = -1
@@ -53,7 +54,7 @@ class Interrupts:
 
     def raise_if_requested(self) -> None:
         # Once only: a second would cut short the user's own clean-up.
-        if self.requested and not self.delivered and not self._already_released():
+        if self.requested and not self.delivered and not self._gate.released_main:
             self.delivered = True
             raise KeyboardInterrupt
 
@@ -69,7 +70,7 @@ class Interrupts:
         self._heard = time.monotonic()
         if self._job is None:
             return
-        if any(map(_is_unbroken, frames_from(frame))):
+        if self._gate.holds_main or any(map(_is_unbroken, frames_from(frame))):
             self._put_off = True
         elif self.requested:
             self.raise_if_requested()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import getpass
 import io
+import itertools
 import os
 import pdb
 import queue
 import sys
 import threading
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -25,8 +25,12 @@ from nbdist.records.frames import Stack
 from nbdist.records.messages import Prompt
 from nbdist.wire import sources
 
+# ipykernel puts a subclass of its own in pdb.Pdb.
+_Pdb: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
+
 _asking = threading.Lock()
 _debugger: Debugger | None = None
+_other_tracer: Any = None  # such as a coverage tool's, from before the debugger took over
 
 
 class Abandoned(Released):
@@ -56,15 +60,16 @@ class _Commands:
         self.readline = read
 
 
-class Debugger(pdb.Pdb):
+class Debugger(_Pdb):
     def __init__(self, rank: Rank) -> None:
         self._rank, self._printed = rank, io.StringIO()
         commands: Any = _Commands(self._read_command)
         super().__init__(completekey="", stdin=commands, stdout=self._printed, nosigint=True, readrc=False)
         self.prompt, self.use_rawinput = "", False
+        self.has_stopped = False
 
     def _read_command(self) -> str:
-        printed = self._printed.getvalue()
+        printed, self.has_stopped = self._printed.getvalue(), True
         self._printed.seek(0)
         self._printed.truncate()
         return ask(self._rank, "debugger", printed, stacks.as_stack(self.stack[: self.curindex + 1])) + "\n"
@@ -74,7 +79,8 @@ class Debugger(pdb.Pdb):
         return super().stop_here(frame) and any(each is frame for each, _ in _visible(frame)[-1:])
 
     def user_return(self, frame: FrameType, return_value: Any) -> None:
-        if not sources.is_ours(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
+        """Stepping off a cell's end just ends it, but a breakpoint on its last line has nowhere else to stop."""
+        if frame.f_code.co_name != "<module>" or not self.has_stopped:
             super().user_return(frame, return_value)
 
     def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
@@ -112,11 +118,8 @@ def stop_stepping() -> None:
         sys.settrace(_other_tracer)
 
 
-_other_tracer: Any = None
-
-
 def install(rank: Rank) -> None:
-    pid, calls = os.getpid(), Counter[int]()
+    pid, calls = os.getpid(), itertools.count(1)
 
     def stop_in(frame: FrameType, header: str | None = None) -> None:
         global _debugger, _other_tracer
@@ -126,15 +129,8 @@ def install(rank: Rank) -> None:
             _debugger, _other_tracer = Debugger(rank), sys.gettrace()
         if header:
             _debugger.message(header)
-        _debugger.reset()
-        # At once, not at the next line: the breakpoint may be the cell's last.
-        for each in stacks.frames_from(frame):
-            each.f_trace, _debugger.botframe = _debugger.trace_dispatch, each
-        _debugger.set_step()
-        sys.settrace(None)
-        _debugger.interaction(frame, None)
-        if _debugger.breaks or _debugger.stoplineno != -1 or _debugger.stopframe is not _debugger.botframe:
-            sys.settrace(_debugger.trace_dispatch)
+        _debugger.has_stopped = False
+        _debugger.set_trace(frame)
 
     def set_trace(*args: Any, header: str | None = None, **kwargs: Any) -> None:
         if os.environ.get("PYTHONBREAKPOINT") != "0":
@@ -142,8 +138,7 @@ def install(rank: Rank) -> None:
 
     def on_one_rank(rank: int = 0, skip: int = 0, timeout_s: float = 0) -> None:
         """Other ranks go on to their next collective, where torch's own version has a barrier."""
-        calls[pid] += 1
-        if rank == dist.get_rank() and calls[pid] > skip:
+        if next(calls) > skip and rank == dist.get_rank():
             stop_in(sys._getframe(1))
 
     originals = {id(pdb.set_trace): set_trace, id(dist.breakpoint): on_one_rank}

@@ -23,6 +23,7 @@ from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.output import Output
 from nbdist.rank.status import Observer
 from nbdist.records import messages
+from nbdist.records.calls import GoAhead
 from nbdist.records.messages import Answer, Descriptors, Setup, Task
 from nbdist.records.status import Status
 from nbdist.wire.channel import Channel
@@ -47,7 +48,7 @@ class Rank:
         self.gate = Gate(setup.rank, setup.world_size, self._mailbox, self._refused.set)
         self.ledger = Ledger(setup.rank)
         self.observer = Observer(setup.rank, self.gate, self.ledger)
-        self.interrupts = Interrupts(lambda: self.gate.released_main, self._free_from_backend)
+        self.interrupts = Interrupts(self.gate, self._free_from_backend)
         self.output = Output(files.stdout, files.stderr, self._print)
         threading.Thread(target=self._control, name="nbdist-control", daemon=True).start()
         threading.Thread(target=self._report_refusals, name="nbdist-refusals", daemon=True).start()
@@ -113,6 +114,8 @@ class Rank:
                 self.interrupts.request(job)
             case messages.Gone(_, ranks):
                 self.gate.give_up_on(ranks)
+            case GoAhead(lanes):
+                self.gate.go_ahead(lanes)
             case Answer():
                 self.answers.put(message)
             case messages.Shutdown():

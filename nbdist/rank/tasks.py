@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import gc
 import importlib
 import os
 import time
@@ -37,16 +38,15 @@ def wind_down(rank: Rank) -> None:
 
 
 def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
-    if task.cell:
-        rank.failure = None  # frees its frames, and the memory that they hold
+    if task.cell and rank.failure is not None:
+        rank.failure = None
+        gc.collect()  # its frames are in cycles, and may hold most of a GPU's memory
     rank.output.repair()
     rank.default_group.restore()
     rank.groups.begin_cell()
     rank.ledger.begin_cell(task.cell)
     branches.taken.clear()
     rank.interceptor.checks = checks
-    for notice in rank.interceptor.install() if checks.collectives else ():
-        rank.notice(notice)
     started = time.monotonic()
     done = _run(rank, task)
     rank.default_group.restore()
@@ -67,6 +67,10 @@ def _run(rank: Rank, task: Task) -> Done:
     pid = os.getpid()
     try:
         action = getattr(importlib.import_module(f"nbdist.rank.{module}"), name)
+        # A probe needs the gate too, to be kept from starting a collective.
+        if task.checks.collectives if task.checks else module.startswith(("probes", "prompts")):
+            for notice in rank.interceptor.install():
+                rank.notice(notice)
         try:
             rank.interceptor.forbidden = task.checks is None
             rank.interrupts.arm(task.job)

@@ -91,6 +91,10 @@ def set_default_group(group: Any) -> None:
     c10d._update_default_pg(group)
 
 
+def is_coalescing(group: Any) -> bool:
+    return group in c10d._world.pg_coalesce_state
+
+
 def forget_open_coalescing() -> None:
     """`_coalescing_manager` has no `finally`: after an exception it would swallow every later call."""
     c10d._world.pg_coalesce_state.clear()

@@ -60,3 +60,10 @@ class Wait:
     refused: bool = False  # a peer made a different call
     seconds: float = 0.0
     limit: float | None = None  # the call's or its group's own timeout
+
+
+@dataclass(frozen=True)
+class GoAhead:
+    """Tells ranks to try these lanes' rooted calls without the missing members."""
+
+    lanes: frozenset[int]

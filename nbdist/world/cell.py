@@ -14,6 +14,7 @@ from typing import Any
 
 from nbdist.diagnosis import waits
 from nbdist.records import messages
+from nbdist.records.calls import GoAhead
 from nbdist.records.evidence import Evidence
 from nbdist.records.frames import Stack
 from nbdist.records.messages import Task
@@ -56,6 +57,7 @@ class CellJob(Job):
         self._next_poll = self.started + _HURRIED_POLL_SECONDS
         self._first_seen: dict[str, float] = {}
         self._suspected: tuple[object, float] = (None, 0.0)
+        self._tried: set[tuple[int, int]] = set()
         self._stack_requests: list[Future[dict[int, Status]]] = []
 
     def live(self) -> Live:
@@ -151,7 +153,7 @@ class CellJob(Job):
             expected = waits.members_of(refused[0]) - {wait.call.rank for wait in refused}
             late = expected & set(self.unfinished) or expected - set(refused[0].missing) - set(self.crew.dead)
             return "" if late and time.monotonic() - self._since("refused") < _LATECOMER_SECONDS else "refusal"
-        if self._hang_is_certain(statuses):
+        if self._hang_is_certain(statuses) and not self._try_going_ahead(statuses):
             return "hang"
         return self._overdue(statuses)
 
@@ -186,6 +188,17 @@ class CellJob(Job):
         # A rank that has just raised looks finished until its Done arrives.
         settled = all(rank in self.done or rank not in self.ranks or statuses[rank].waits for rank in halted)
         return settled and all(self._as_of[rank] > self._suspected[1] + _STEADY_SECONDS for rank in halted)
+
+    def _try_going_ahead(self, statuses: dict[int, Status]) -> bool:
+        hopeless = waits.hopeless_waits(statuses, set(self.crew.dead))
+        lanes = waits.lanes_worth_trying(hopeless)
+        calls = {(wait.lane, wait.call.serial) for wait in hopeless if wait.lane in lanes}
+        if calls <= self._tried:
+            return False
+        self._tried |= calls
+        self._suspected = (None, 0.0)
+        self.crew.send(self.crew.alive, GoAhead(lanes))
+        return True
 
     def _overdue(self, statuses: dict[int, Status]) -> str:
         if self._past_timeout():

@@ -33,6 +33,7 @@ class Job:
         self.started = time.monotonic()
         self._kill_wanted = False
         self._replies: dict[int, dict[int, Done]] = {task.job: self.done}
+        self._stepping: set[int] = set()  # in the debugger, though perhaps not at its prompt
         self._paused = 0.0
         self._last_prompt = self._clock_read = self.started
 
@@ -63,6 +64,8 @@ class Job:
 
     def answer(self, rank: int, text: str | None, error: str = "") -> None:
         self.prompts.pop(rank, None)
+        if text in (None, "continue"):
+            self._stepping.discard(rank)
         self.crew.send([rank], Answer(text, error))
 
     @property
@@ -111,7 +114,7 @@ class Job:
 
     def _listen(self, seconds: float) -> None:
         """Handle the messages that have come, waiting up to `seconds` for the first."""
-        prompting = bool(self.prompts)
+        prompting = bool(self.prompts or self._stepping)
         try:
             item = self.crew.inbox.get(timeout=max(seconds, 0))
             while True:
@@ -129,7 +132,10 @@ class Job:
             self._replies[message.job][rank] = message
         if isinstance(message, (Done, messages.Exited)):
             self.prompts.pop(rank, None)
+            self._stepping.discard(rank)
         elif isinstance(message, Prompt) and message.job == self.task.job:
+            if message.kind == "debugger":
+                self._stepping.add(rank)
             self.prompts[rank] = message
             self.crew.events.put(None)
 

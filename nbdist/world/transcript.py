@@ -55,6 +55,7 @@ class Transcript:
     def begin_cell(self) -> None:
         with self._lock:
             self.lines: list[str] = []  # what the cell has shown
+            self.streams: list[str] = []  # of each line
             self._shown, self._started = 0, time.monotonic()
 
     def write(self, stream: str, text: str) -> None:
@@ -136,8 +137,12 @@ class Transcript:
                 )
                 break
         if lines:
-            self.lines += lines
-            self._emit(Lines(self._rank, stream, tuple(lines)))
+            self._pass_on(stream, lines)
+
+    def _pass_on(self, stream: str, lines: list[str]) -> None:
+        self.lines += lines
+        self.streams += [stream] * len(lines)
+        self._emit(Lines(self._rank, stream, tuple(lines)))
 
     def _set_aside(self, text: str) -> None:
         if not self._cut:
@@ -161,8 +166,7 @@ class Transcript:
         kept = f"the first {byte_size(MOST_SPILLED)} are" if self._spill and self._cut > MOST_SPILLED else "it is"
         lines = [f"[{byte_size(self._cut)} of output was cut; {kept} in {self._spill_name}. It ends:]", *tail]
         self._spill, self._cut, self._tail = None, 0, ""
-        self.lines += lines
-        self._emit(Lines(self._rank, "stdout", tuple(lines)))
+        self._pass_on("stdout", lines)
 
 
 def _last_drawing(text: str) -> str:

@@ -55,11 +55,12 @@ class World:
         self._plan = placement.plan(settings)
         self._crew = Crew(len(self._plan.devices), settings.log_dir)
         self._driver = Driver(self._crew, console)
-        self._sync = Sync(self._namespace, self.size, forked=self._plan.start_method == "fork")
         self._job: Job | None = None
         self._cells = 0
         self._names: dict[int, tuple[str, ...]] = {}  # each rank's variables, for completion
         self._failure: Report | None = None  # while the ranks still hold its frames
+        self._last_failure: Report | None = None
+        self._last_ranks: tuple[int, ...] = ()
         self._busy = threading.Lock()
         self._closed, self._pid = False, os.getpid()
         self._interrupted = False
@@ -78,6 +79,7 @@ class World:
                 raise KeyboardInterrupt
 
         self._plan = start.start(self._crew, self._options, self._plan, self._namespace, self._console, meanwhile)
+        self._sync = Sync(self._namespace, self.size, forked=self._plan.start_method == "fork")
         for notice in dict.fromkeys([*self._plan.notices, *(n for r in self._crew.ready.values() for n in r.notices)]):
             self._console.notice(notice)
         if settings := host.autoreload():
@@ -284,13 +286,14 @@ class World:
         for transcript in self._crew.transcripts if is_cell else ():
             transcript.begin_cell()
         self._drive(job)
-        report = job.report
-        assert report
+        assert job.report
+        report = job.report = self._worded(job.report)
         self._note_variables(job)
         if action == "execute:cell":
             self._show_last_values(job)
         if is_cell:
             self._failure = None if report.status == "ok" else report
+            self._last_failure, self._last_ranks = self._failure or self._last_failure, job.ranks
             reports.remember(report)
         self._console.finish(report)
         if report.status == "interrupted":
@@ -298,6 +301,10 @@ class World:
         if report.status != "ok":
             raise self._console.shorten(DistributedError(repr(report), report), report)
         return job
+
+    def _worded(self, report: Report) -> Report:
+        """For a launcher, whose ranks do not live on."""
+        return report
 
     def _drive(self, job: Job, first_rank: int | None = None) -> None:
         if self._interrupted:

@@ -150,6 +150,21 @@ def recover() -> None:
         model.reducer._reset_state()
         model._has_rebuilt_buckets = False
         model.require_forward_param_sync = True
+        if model.static_graph:
+            _record_graph_again(model)
+
+
+def _record_graph_again(model: Any) -> None:
+    """A static graph is learnt in the first step, which the failure may have cut short on some ranks."""
+    model.reducer._remove_autograd_hooks()
+    build = getattr(model, "_build_params_for_reducer", None) or model._build_parameters_for_reducer
+    parameters, sparse = build()
+    model._ddp_init_helper(parameters, sparse, model._build_debug_param_to_name_mapping(parameters), True)
+    model.reducer._set_static_graph()
+    model.logger._set_static_graph()
+    model._static_graph_delay_allreduce_enqueued = False
+    for hook, state in model._comm_hooks:
+        torch.distributed._register_comm_hook(model.reducer, state, hook)
 
 
 def restart_ordinals(generation: int) -> None:

@@ -39,6 +39,20 @@ def recover() -> None:
                 module.reset_iter_state()
             else:
                 _reset_by_hand(state)
+            _drop_unreduced_gradients(state)
+
+
+def _groups(state: Any) -> list[Any]:
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))
+
+
+def _drop_unreduced_gradients(root: Any) -> None:
+    """`zero_grad` sees only the shards, so these would be added to the next step's."""
+    for group in (group for state in root._state_ctx.all_states for group in _groups(state)):
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
 
 
 def _reset_by_hand(root: Any) -> None:
@@ -49,7 +63,7 @@ def _reset_by_hand(root: Any) -> None:
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         state._training_state = idle
-        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        for group in _groups(state):
             group._all_gather_result = group._partial_reduce_output = None
             group._post_forward_indices.clear()
             group._training_state = idle

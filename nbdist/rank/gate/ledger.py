@@ -24,10 +24,12 @@ class Entry:
     signature: Signature
     group: Group
     site: Site
+    backend: str
     tensor_ids: tuple[int, ...] = ()
+    limit: float | None = None
+    streamed: bool = False  # runs on its caller's device stream, not on the backend's own threads
     peer: int | None = None
     tag: int = 0
-    limit: float | None = None
     serial: int = 0
     seq: int = 0
     cell: int = 0

@@ -1,4 +1,4 @@
-"""Creating and destroying groups on a rank whose default group is always ready."""
+"""The functions of torch.distributed that the dispatcher does not show: groups' creation, and batches."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class DefaultGroup:
         self._group: Any = dist.group.WORLD
         self._groups, self._interceptor = groups, interceptor
         self._init_signature = inspect.signature(dist.init_process_group)
-        destroy = dist.destroy_process_group
+        destroy, batch = dist.destroy_process_group, dist.batch_isend_irecv
 
         def init_process_group(*args: Any, **kwargs: Any) -> None:
             self._join(self._init_signature.bind(*args, **kwargs).arguments)
@@ -31,6 +31,11 @@ class DefaultGroup:
             else:
                 destroy(group)
 
+        def batch_isend_irecv(p2p_op_list: list[Any]) -> list[Any]:
+            well_formed = isinstance(p2p_op_list, list) and all(isinstance(each, dist.P2POp) for each in p2p_op_list)
+            return interceptor.run_batch(batch, p2p_op_list) if well_formed else batch(p2p_op_list)
+
+        torch_private.replace_function("batch_isend_irecv", batch_isend_irecv, namespace)
         torch_private.replace_function("init_process_group", init_process_group, namespace)
         torch_private.replace_function("destroy_process_group", destroy_process_group, namespace)
 

@@ -15,7 +15,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -54,6 +54,9 @@ class Ticket:
     since: float = 0.0  # when it was posted, or when a thread began to wait on it
     detached: bool = False  # its caller has gone on, so any thread may launch it
     launched: bool = False
+    # For a call that may finish without all of its members, as a leaf of a gather does.
+    has_finished: Callable[[Ticket], bool] | None = None
+    go_ahead: bool = False
     refused: bool = False
     settled: bool = False
     released: bool = False
@@ -115,7 +118,7 @@ class Gate:
             raise
         if ticket.released:
             raise self._turn_away(ticket)
-        return ticket.settled
+        return ticket.settled or (ticket.go_ahead and patience is None)
 
     def detach(self, ticket: Ticket, on_settled: Callable[[Ticket], None] | None = None) -> None:
         """Let the caller go on: the call is launched from here when its peers arrive."""
@@ -144,10 +147,22 @@ class Gate:
     def backlogged(self) -> bool:
         return self._transport.backlogged
 
+    @property
+    def holds_main(self) -> bool:
+        """The cell waits here, on the main thread or on autograd's."""
+        return any(ticket.main for ticket in self._blocked.copy().values())
+
     def is_queued_behind(self, ticket: Ticket) -> bool:
         with self._lock:
             queue = self._lanes.get(ticket.lane)
             return bool(queue and queue[0] is not ticket)
+
+    def go_ahead(self, lanes: Collection[int]) -> None:
+        """Let the backend decide whether these calls need their missing members."""
+        with self._lock:
+            self.progress += 1
+            for ticket in self._blocked.copy().values():
+                ticket.go_ahead |= ticket.lane in lanes and ticket.has_finished is not None
 
     def close(self) -> None:
         with self._lock:
@@ -205,12 +220,18 @@ class Gate:
                 waited = time.perf_counter() - started
                 if ticket.settled or (patience is not None and waited >= patience):
                     return
+                if ticket.go_ahead and self._went_ahead(ticket):
+                    return
                 if waited < _SPIN_SECONDS:
                     os.sched_yield()
                 else:
                     time.sleep(_pause(waited))
         finally:
             self._blocked.pop(thread, None)
+
+    def _went_ahead(self, ticket: Ticket) -> bool:
+        launched = ticket.launched or self.let_through(ticket)
+        return bool(launched and ticket.has_finished and ticket.has_finished(ticket))
 
     def _turn_away(self, ticket: Ticket) -> Released:
         self.released_main |= ticket.main
@@ -335,6 +356,7 @@ class Gate:
                 del self._lanes[lane]
         for ticket in hopeless:
             ticket.released = True
+            self.released_main |= ticket.main and ticket in self._blocked.copy().values()
             self._finish(ticket)
 
     def _start_pump(self) -> None:

@@ -37,10 +37,8 @@ class GatedWork(dist.Work):
             _held_for_cpp.add(self)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else 0
         try:
-            if not self._wait_at_gate(self._ticket, seconds if seconds > 0 else None):
-                raise RuntimeError(f"Timed out waiting {seconds * 1000:.0f}ms for the operation to complete")
+            _wait_or_time_out(self._wait_at_gate, self._ticket, timeout)
         finally:
             _held_for_cpp.discard(self)
         work = self._backend_work()
@@ -117,6 +115,48 @@ class GatedWork(dist.Work):
     def __del__(self) -> None:
         if self._needs_wait and self._ticket.launched and not self._ticket.released:
             _abandoned.put(self._ticket.result)
+
+
+class BatchWork(dist.Work):
+    """On NCCL `wait` returns at once, and an unanswered receive would later look like computation."""
+
+    def __init__(self, work: Any, tickets: list[Ticket], wait: Wait) -> None:
+        super().__init__()
+        self._work, self._tickets, self._wait_at_gate = work, tickets, wait
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        for ticket in self._tickets:
+            _wait_or_time_out(self._wait_at_gate, ticket, timeout)
+        return True if self._work is None else bool(self._work.wait())
+
+    def is_completed(self) -> bool:
+        answered = all(self._wait_at_gate(ticket, 0) for ticket in self._tickets)
+        return answered and (self._work is None or bool(self._work.is_completed()))
+
+
+class StagedWork(dist.Work):
+    """A transfer of a copy on the host. A receive ends by copying it to `destination`."""
+
+    def __init__(self, work: Any, staged: torch.Tensor, destination: torch.Tensor | None) -> None:
+        super().__init__()
+        self._work, self._staged, self._destination = work, staged, destination
+        _latest.work = self
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        finished = bool(self._work.wait(timeout) if timeout else self._work.wait())
+        destination, self._destination = self._destination, None
+        if destination is not None:
+            destination.copy_(self._staged)
+        return finished
+
+    def _source_rank(self) -> int:
+        return int(self._work._source_rank())
+
+
+def _wait_or_time_out(wait: Wait, ticket: Ticket, timeout: datetime.timedelta | None) -> None:
+    seconds = timeout.total_seconds() if timeout else 0
+    if not wait(ticket, seconds if seconds > 0 else None):
+        raise RuntimeError(f"Timed out waiting {seconds * 1000:.0f}ms for the operation to complete")
 
 
 def backend_work(result: Any) -> Any:

@@ -1,0 +1,126 @@
+"""Variables between the notebook and the ranks: the latest assignment wins."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def defined_before_the_start(kernel):
+    kernel.ok("""
+import dataclasses, enum, os.path, threading, torch, xml.dom.minidom
+import torch.nn as nn
+scale = 2
+def scaled(x):
+    return x * scale
+class Colour(enum.Enum):
+    RED = 1
+@dataclasses.dataclass
+class Point:
+    x: int
+    def norm(self):
+        return abs(self.x) * scale
+early = Point(-3)
+early_model = nn.Linear(2, 1)
+""")
+    kernel.ok("%dist_init")
+
+
+def test_ranks_see_imports_functions_classes_and_variables(kernel):
+    kernel.ok("%%distributed\nseen = [scaled(rank), early.norm(), isinstance(early, Point), Colour.RED.value]")
+    assert kernel.pull("seen") == [[0, 6, True, 1], [2, 6, True, 1]]
+    assert kernel.pull("xml.dom.minidom.parseString('<a/>').firstChild.tagName") == ["a", "a"]
+
+
+def test_classes_keep_their_identity_both_ways(kernel):
+    kernel.ok("norm = Point.norm\nback = %dist_pull (Point(rank), Colour.RED)\nlate = Point(4)")
+    assert kernel.value("[type(back[1][0]) is Point, back[1][1] is Colour.RED, Point.norm is norm]") == [True] * 3
+    assert kernel.pull("type(late) is Point is type(early)") == [True, True]
+
+
+def test_a_new_binding_arrives_directly_and_through_any_function(kernel):
+    kernel.ok("factor = 1\ndef times(x):\n    return x * factor")
+    kernel.ok("%%distributed\nclass Box:\n    def get(self):\n        return factor\nboxes = [Box()]")
+    for factor in (3, 4):
+        kernel.ok(f"factor = {factor}")
+        assert kernel.pull("times(2)" if factor == 3 else "boxes[0].get() * 2") == [factor * 2] * 2
+
+
+def test_replacing_a_rank_s_value_is_noticed_even_with_an_equal_object(kernel):
+    kernel.ok("rate = 1")
+    kernel.ok("%%distributed\nrate = rate + 10 + rank")
+    assert (kernel.pull("rate"), kernel.value("rate")) == ([11, 12], 1)
+    kernel.ok("rate = 1")
+    assert "`rate` replaced what ranks 0-1 had assigned" in kernel.ok("%%distributed\nrate").printed
+    assert kernel.pull("rate") == [1, 1]
+
+
+def test_a_later_assignment_on_one_rank_beats_the_kernel_s(kernel):
+    kernel.ok("owner = 'kernel'")
+    kernel.ok("%%distributed\nif rank == 1:\n    owner = 'rank'")
+    assert kernel.pull("owner") == ["kernel", "rank"]
+
+
+def test_a_change_in_place_needs_a_push(kernel):
+    kernel.ok("settings = {'depth': 1}")
+    assert kernel.pull("settings") == [{"depth": 1}] * 2
+    kernel.ok("settings['depth'] = 2")
+    assert kernel.pull("settings") == [{"depth": 1}] * 2
+    kernel.ok("%dist_push settings")
+    assert kernel.pull("settings") == [{"depth": 2}] * 2
+
+
+def test_pulled_values_and_the_six_names_are_never_sent(kernel):
+    kernel.ok("%%distributed\nmine = first = rank + 5")
+    kernel.ok("mine = %dist_pull mine\nfirst, second = %dist_pull first\nrank, device = 8, 'elsewhere'")
+    assert kernel.pull("(mine, first, rank, str(device))") == [[5, 5, 0, "cpu"], [6, 6, 1, "cpu"]]
+
+
+def test_a_value_that_cannot_be_sent_is_named_only_when_needed(kernel):
+    kernel.ok("lock = threading.Lock()")
+    message = kernel.fails("%%distributed\nran = True\nlock.acquire()").traceback
+    assert "`lock` cannot be sent" in message and "Create it in a distributed cell" in message
+    assert kernel.pull("'ran' in globals()") == [False, False]
+    assert kernel.ok("%%distributed\nlock = threading.Lock()\nassert lock.acquire()").printed == ""
+    assert "cannot be brought back from rank 0" in kernel.fails("%dist_pull lock").traceback
+
+
+@pytest.mark.parametrize("model", ["early_model", "late_model"])
+def test_an_optimizer_sent_after_its_model_still_trains_it(kernel, model):
+    kernel.ok("late_model = nn.Linear(2, 1)")
+    kernel.ok(f"%%distributed\n{model}(torch.ones(2)).backward()\nbefore = {model}.bias.item()")
+    kernel.ok(f"optimizer = torch.optim.SGD({model}.parameters(), lr=1)")
+    kernel.ok("%%distributed\noptimizer.step()")
+    assert kernel.pull(f"round(before - {model}.bias.item(), 4)") == [1, 1]
+
+
+def test_tensors_travel_whole(kernel):
+    kernel.ok("""
+odd = [torch.arange(6.).view(2, 3).t(), torch.arange(9)[::2], torch.ones(2, dtype=torch.bfloat16), torch.empty(0, 3),
+       torch.tensor(True), torch.tensor([1j]).conj(), torch.ones(2, requires_grad=True) * 2, torch.eye(2).to_sparse()]
+odd_back = %dist_pull odd
+def same(a, b):
+    return a.dtype == b.dtype and a.requires_grad == b.requires_grad and torch.equal(a.to_dense(), b.to_dense())
+""")
+    assert kernel.value("[same(a, b) for a, b in zip(odd, odd_back[1])]") == [True] * 8
+    assert kernel.value("odd_back[0][0].stride()") == [1, 3]
+
+
+def test_directory_environment_and_path_follow_the_kernel(kernel, tmp_path):
+    (tmp_path / "late_module.py").write_text("VALUE = 7\n")
+    kernel.ok(f"import sys\nsys.path.insert(0, {str(tmp_path)!r})\n%env FLAVOUR=mint\n%cd -q {tmp_path}")
+    assert kernel.pull("(__import__('late_module').VALUE, os.environ['FLAVOUR'], os.getcwd())")[1] == [
+        7,
+        "mint",
+        str(tmp_path),
+    ]
+
+
+def test_autoreload_reaches_the_ranks(kernel, tmp_path):
+    module = tmp_path / "edited.py"
+    module.write_text("def answer():\n    return 1\n")
+    kernel.ok(f"import sys\nsys.path.insert(0, {str(tmp_path)!r})\n%load_ext autoreload\n%autoreload 2")
+    kernel.ok("%%distributed\nfrom edited import answer\nassert answer() == 1")
+    module.write_text("def answer():\n    return 22\n")
+    os.utime(module, (module.stat().st_atime, module.stat().st_mtime + 5))
+    kernel.ok("%%distributed\nassert answer() == 22")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import signal
 import sys
@@ -38,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,7 +84,7 @@ def _check_target(command: list[str], is_module: bool) -> None:
     if is_module:
         # Only the top of the name: finding the rest would run the package here.
         top = command[0].partition(".")[0]
-        if not (PathFinder.find_spec(top, [os.getcwd()]) or any(f.find_spec(top, None) for f in sys.meta_path)):
+        if not (top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top))):
             raise UsageError(f"There is no module named {command[0]!r}.")
         return
     try:
@@ -117,7 +121,7 @@ def _run(settings: options.Options, command: list[str], is_module: bool, report_
         insist.daemon = True
         insist.start()
 
-    signal.signal(signal.SIGTERM, terminate)
+    usual = signal.signal(signal.SIGTERM, terminate)
     status = 0
     try:
         world = ScriptWorld(settings, Console())
@@ -133,6 +137,8 @@ def _run(settings: options.Options, command: list[str], is_module: bool, report_
         return 1
     except KeyboardInterrupt:
         return 128 + stopped_by
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     return status if stopped_by == signal.SIGINT else 128 + stopped_by
 
 

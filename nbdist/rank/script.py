@@ -16,6 +16,16 @@ from nbdist.rank import branches
 from nbdist.rank.runtime import Rank
 from nbdist.wire import sources
 
+# What torchrun sets on one node, beside the variables that every rank has.
+_TORCHRUN = {
+    "GROUP_RANK": "0",
+    "GROUP_WORLD_SIZE": "1",
+    "ROLE_NAME": "default",
+    "TORCHELASTIC_RUN_ID": "none",
+    "TORCHELASTIC_RESTART_COUNT": "0",
+    "TORCHELASTIC_MAX_RESTARTS": "0",
+}
+
 
 def set_environment(rank: Rank, variables: dict[str, str]) -> None:
     os.environ.update(variables)
@@ -26,6 +36,7 @@ def run(rank: Rank, command: list[str], is_module: bool) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     rank.namespace = vars(main)
     sys.argv[:] = command
+    os.environ.update(_TORCHRUN, ROLE_RANK=str(rank.number), ROLE_WORLD_SIZE=str(rank.setup.world_size))
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
     if counting:

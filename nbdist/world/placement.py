@@ -106,13 +106,13 @@ def _plan_host(options: Options, machine: Machine, count: int, shared: bool, alo
     if "nccl" in backend:
         # Its watchdog would end a rank whose peer is only stopped at a breakpoint.
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        cures = [name for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in machine.environment]
-        if cures and _peer_to_peer_is_broken(machine):
-            defaults |= dict.fromkeys(cures, "1")
-            notices.append(
-                f"Set {listing([f'{name}=1' for name in cures])}: RTX 4000-series cards hang without that "
-                f"on driver {machine.driver}. Driver 550.40.07 does not need it."
-            )
+    cures = [name for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in machine.environment]
+    if gpus and cures and _peer_to_peer_is_broken(machine):
+        defaults |= dict.fromkeys(cures, "1")
+        notices.append(
+            f"Set {listing([f'{name}=1' for name in cures])}: RTX 4000-series cards hang without that "
+            f"on driver {machine.driver}. Driver 550.40.07 does not need it."
+        )
     if shared:
         # Otherwise Accelerate tells DDP to use GPU number LOCAL_RANK, which may not exist.
         defaults["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
@@ -194,10 +194,10 @@ def _carriers(backend: str, machine: Machine) -> dict[str, str]:
     """The backend for each device type, from `gloo` or `cpu:gloo,cuda:nccl`."""
     carriers: dict[str, str] = {}
     for part in backend.split(","):
-        kind, _, name = part.rpartition(":")
+        kind, colon, name = part.rpartition(":")
         if name not in machine.backends:
             raise UsageError(f"This torch has no backend {name!r}. It has {listing(list(machine.backends))}.")
-        if (kind or part != backend) and (kind in carriers or kind not in machine.backends[name]):
+        if (colon or part != backend) and (kind in carriers or kind not in machine.backends[name]):
             raise UsageError(f"{backend!r} is not a backend. Give one name, or pairs as in cpu:gloo,cuda:nccl.")
         carriers |= dict.fromkeys([kind] if kind else machine.backends[name], name)
     return carriers
@@ -244,6 +244,6 @@ def _cores(machine: Machine, gpus: tuple[int, ...], count: int) -> tuple[tuple[i
 
 def _peer_to_peer_is_broken(machine: Machine) -> bool:
     driver = tuple(map(int, re.findall(r"\d+", machine.driver)))
-    # The professional "RTX 4000 Ada" and the older "Quadro RTX 4000" are not of this series.
-    affected = any(re.search(r"RTX 40[1-9]0", gpu.name) for gpu in machine.gpus)
+    # By the same name as Accelerate, which refuses to start on these cards without the two variables.
+    affected = any("RTX 40" in gpu.name for gpu in machine.gpus)
     return affected and len(machine.gpus) > 1 and () < driver < _FIRST_GOOD_RTX_40_DRIVER

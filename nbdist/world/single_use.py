@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +18,8 @@ from nbdist.world.world import World
 
 # Sentences that offer ranks which will be gone by the time that they are read.
 _ABOUT_LIVING_RANKS = re.compile(r"%dist_|--ranks|\bvariables\b|still usable|next cell|Until then")
+# Launches on two threads would swap their calls. By process, since a rank inherits its launch's lock held.
+_starting: dict[int, threading.Lock] = {}
 
 
 class SingleUse(World):
@@ -49,11 +53,12 @@ def call(
     environment: Mapping[str, str],
 ) -> list[Any]:
     namespace = host.namespace()
-    namespace[names.FORKED_CALL] = (function, args, kwargs)
-    try:
-        world = SingleUse._with(settings, namespace, default_console())
-    finally:
-        del namespace[names.FORKED_CALL]
+    with _starting.setdefault(os.getpid(), threading.Lock()):
+        namespace[names.FORKED_CALL] = (function, args, kwargs)
+        try:
+            world = SingleUse._with(settings, namespace, default_console())
+        finally:
+            del namespace[names.FORKED_CALL]
     with world:
         if environment:
             world._probe("script:set_environment", dict(environment))

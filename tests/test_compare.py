@@ -160,7 +160,7 @@ if rank == 1:
     m = model
 """,
     )
-    assert shown(kernel, "%dist_diff --grads model") == "`model` is equal on ranks 0-2 (9 entries)"
+    assert shown(kernel, "%dist_diff --grads model") == "`model` is equal on ranks 0-2 (8 entries)"
     assert "is equal" in shown(kernel, "%dist_diff optimizer")
     on_ranks(
         kernel,
@@ -172,7 +172,7 @@ if rank == 1:
 """,
     )
     text = shown(kernel, "%dist_diff model")
-    assert "in 1 of 5 entries\nOnly rank 0 stands apart: ranks 1-2 agree." in text
+    assert "in 1 of 4 entries\nOnly rank 0 stands apart: ranks 1-2 agree." in text
     assert re.search(r"model.0.weight 1-2 \[3, 3\] float32\n> 0 \[3, 3\] float32 0.5 at \[1, 2\]: .* 1 of 9", text)
     assert "['0.weight']" in shown(kernel, "%dist_diff model.state_dict()")
     assert "largest difference is 2, in `model.1.bias.grad`" in shown(kernel, "%dist_diff --grads model")
@@ -212,6 +212,7 @@ def test_equal_values_raise_no_alarm(kernel, expression):
         ("__import__('numpy').array([1.0, rank // 2])[::-1]", "1 at [0]"),
         ("__import__('types').SimpleNamespace(name='x' * 500 + 'ab'[rank // 2])", "xxxb'"),
         ("dict.fromkeys('ab' if rank else 'ba')", "in different orders"),
+        ("torch.nn.Dropout().train(rank < 2)", ".training (mode) 0-1 True\n> 2 False"),
         ("1 // rank", "failed on rank 0: ZeroDivisionError"),
     ],
 )
@@ -286,6 +287,7 @@ partition.ds_id = 0  # as ZeRO-3 marks its parameters
     for expression in ("--grads sharded", "adam", "partition"):
         text = shown(kernel, f"%dist_diff {expression}")
         assert "sharded by design" in text and "differs" not in text
+    assert shown(kernel, "%dist_diff sharded").startswith("Nothing in `sharded` can be compared")
     assert "`copies` differs" in shown(kernel, "%dist_diff copies")
     graph = shown(kernel, "%dist_graph loss")
     assert "is the same" in graph and "* sharded.1.weight [4, 4] set" in graph and "In no rank's" not in graph

@@ -71,6 +71,12 @@ def test_a_background_call_that_is_answered_in_the_next_cell_is_no_difference():
     assert all(section.difference for section in trace.line_up({0: History((traced(0, 1, waited=1),)), 1: late}))
 
 
+def test_a_background_thread_that_has_not_come_yet_is_not_missing():
+    ahead = History((traced(0, 1), dataclasses.replace(traced(0, 2), background=True)))
+    [section] = trace.line_up({0: ahead, 1: History((traced(1, 1),))})
+    assert section.difference is None
+
+
 def test_different_lines_matter_only_when_they_lead_up_to_a_difference():
     lines = {0: [1, 3, 4, 5], 1: [2, 3, 5]}
     calls = {rank: [traced(rank, at, line=line) for at, line in enumerate(lines[rank], 1)] for rank in lines}

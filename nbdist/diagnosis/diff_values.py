@@ -52,7 +52,8 @@ def by_digest(surveys: Mapping[int, Survey]) -> ValueDiff:
             if len(sides) > 1:
                 found.append(Difference(path, _ordered(sides)))
         differences += found
-        has_content = path not in parents or first.elements is not None
+        # A sharded model must not be called equal on the strength of its training flag.
+        has_content = (path not in parents or first.elements is not None) and first.role != "mode"
         compared += bool(found) or (has_content and len(held) > 1 and not alone and not _is_blind(first))
         if first.order and len({entry.order for entry in held.values()}) > 1:
             reordered.append(path)

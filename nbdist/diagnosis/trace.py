@@ -15,19 +15,17 @@ from nbdist.records.trace import History, Loop, Section, Step
 from nbdist.records.words import name_ranks, sentence
 
 _LONGEST_LOOP = 500
-_TRANSFER_FAULTS = ("shape_mismatch", "dtype_mismatch", "argument_mismatch", "missing_rank", "deadlock")
+_FAULTS = ("shape_mismatch", "dtype_mismatch", "argument_mismatch", "missing_rank", "deadlock")
 
 
 def line_up(histories: Mapping[int, History], findings: Collection[Finding] = ()) -> list[Section]:
     """Oldest cell first. Ranks without a history are never called missing.
 
-    Histories alone cannot prove a send or receive wrong, so those are marked from a failure's `findings`.
+    Histories alone cannot prove a send or receive wrong, or a background thread's call unanswered,
+    so those are marked from a failure's `findings`.
     """
     blamed = {
-        (call.rank, call.time): finding
-        for finding in findings
-        if finding.kind in _TRANSFER_FAULTS
-        for call in finding.calls
+        (call.rank, call.time): finding for finding in findings if finding.kind in _FAULTS for call in finding.calls
     }
     oldest: dict[tuple[object, ...], int] = {}
     for history in histories.values():
@@ -47,6 +45,8 @@ def line_up(histories: Mapping[int, History], findings: Collection[Finding] = ()
             odd, problem = (tuple(call.rank for call in calls), finding.message) if finding else ((), "")
             return Step(calls, missing, odd, problem, last_seq=first.seq, waited=tuple(c.waited for c in calls))
         absent = set(first.group) - {call.rank for call in calls}
+        if all(each.background for each in meeting) and not any((call.rank, call.time) in blamed for call in calls):
+            absent.clear()  # their threads are still running, and may yet come
         return _judged(meeting, calls, tuple(rank for rank in sorted(absent) if would_remember(rank, first)))
 
     def is_half_forgotten(step: Step) -> bool:

@@ -18,7 +18,7 @@ class Entry:
     text: str = ""  # for the reader
     number: int | float | complex | None = None
     elements: int | None = None  # of a tensor that can be measured against another
-    role: str = ""  # "buffer", or the parameter that an optimizer's state belongs to
+    role: str = ""  # "buffer", "mode", or the parameter that an optimizer's state belongs to
     cohort: str = ""  # only ranks of one cohort are meant to hold the same
     caveat: str = ""  # why its content is not compared, or not fully
     order: str = ""  # a digest of a mapping's keys in their order

@@ -14,6 +14,7 @@ class Traced:
     call: Call
     digest: int
     balance: int = 0
+    background: bool = False  # made by a thread that goes on between cells
 
 
 @dataclass(frozen=True)

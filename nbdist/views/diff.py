@@ -9,7 +9,7 @@ from nbdist.records.diff import Difference, Side, ValueDiff
 from nbdist.records.words import name_ranks, quoted, rank_ranges
 from nbdist.views.compare import Grid, Remark, Row, Sheet, clipped, counted, windows
 
-_HEADER = ("entry", "ranks", "holds", "largest difference", "elements that differ")
+_HEADER = ("entry", "ranks", "holds", "largest difference", "differing")
 _MOST_SIDES = 6
 _WIDEST_VALUE = 60
 

@@ -152,5 +152,5 @@ def _state(rank: RankOutcome, report: Outcome) -> str:
     if rank.state == "released":
         ops = (call.op for finding in report.findings[:1] for call in finding.calls if call.rank == rank.rank)
         return f"waiting in {next(ops, 'a collective')}"
-    states = {"ok": "had finished the cell", "idle": "not in the cell", "interrupted": "still running"}
+    states = {"ok": "finished the cell", "idle": "not in the cell", "interrupted": "still running"}
     return rank.death or states.get(rank.state, rank.state)

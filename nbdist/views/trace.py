@@ -38,7 +38,7 @@ def trace_view(
         if loop is not current_loop and loop.times > 1:
             rows.append(Remark(f"these {len(loop.steps)} steps, {loop.times:,} times:"))
         current_section, current_loop = section, loop
-        rows += _rows(step, loop, several_groups)
+        rows += _rows(step, loop, section.label, several_groups)
     total = sum(loop.times * step.count for _, loop, step in items)
     title, *explanation = _verdict(sections, ranks, total)
     return Sheet(title, *explanation, Grid(_HEADER, tuple(rows)), *notes)
@@ -61,7 +61,7 @@ def _verdict(sections: Sequence[Section], ranks: Collection[int], total: int) ->
     return lines
 
 
-def _rows(step: Step, loop: Loop, several_groups: bool) -> Iterator[Row | Remark]:
+def _rows(step: Step, loop: Loop, cell: str, several_groups: bool) -> Iterator[Row | Remark]:
     first = step.calls[0]
     if step.first:
         yield Remark("first difference:", odd=True)
@@ -76,7 +76,7 @@ def _rows(step: Step, loop: Loop, several_groups: bool) -> Iterator[Row | Remark
         sides.sort(key=lambda side: side[1][0].rank not in step.odd)
     for index, ((op, shape, name, where), calls) in enumerate(sides[:_MOST_SIDES]):
         ranks = [call.rank for call in calls]
-        cells = (*lead, rank_ranges(ranks), op, shape, name, _wait(ranks, waited), where)
+        cells = (*lead, rank_ranges(ranks), op, shape, name, _wait(ranks, waited), where.removeprefix(f"{cell}, "))
         yield Row(cells, odd=bool(step.odd), starts=not (index or step.first))
         lead = ("|" if loop.times > 1 else "", "")
     if rest := [call.rank for _, calls in sides[_MOST_SIDES:] for call in calls]:

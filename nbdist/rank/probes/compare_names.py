@@ -19,8 +19,6 @@ _LONGEST_CONTAINER = 2000
 def evaluate(rank: Rank, cell: Cell) -> Any:
     sources.register(sources.Source(cell.filename, cell.label, cell.code))
     variables.provide_names(rank)
-    for notice in rank.interceptor.install():  # before any checked cell, nothing would refuse a collective
-        rank.notice(notice)
     return eval(compile(cell.code.strip(), cell.filename, "eval", dont_inherit=True), rank.namespace)
 
 

@@ -152,7 +152,7 @@ class Walk:
         if not diff_tensors.has_its_memory(tensor):
             return {**fields, "caveat": "without storage at the moment, and not compared"}, ()
         self.tensors[path] = tensor.as_subclass(torch.Tensor)
-        if tensor.numel() <= 4:
+        if tensor.numel() <= 2:
             fields["text"] = ", ".join(
                 f"{each:.6g}" if isinstance(each, float) else str(each) for each in tensor.reshape(-1).tolist()
             )
@@ -183,7 +183,8 @@ class Walk:
         yield from (_Child(f".{name}", each) for name, each in torch.nn.Module.named_parameters(module))
         yield from (_Child(f".{name}", each, "buffer") for name, each in torch.nn.Module.named_buffers(module))
         evaluating = [name for name, each in module.named_modules() if each.training != module.training]
-        yield _Child(".training", f"{module.training}, except in {evaluating}" if evaluating else module.training)
+        mode = f"{module.training}, except in {evaluating}" if evaluating else module.training
+        yield _Child(".training", mode, "mode")
 
     def _optimizer(self, optimizer: torch.optim.Optimizer) -> Iterator[_Child]:
         inner = vars(optimizer).get("optimizer")  # Accelerate's wrapper

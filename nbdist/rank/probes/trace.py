@@ -26,5 +26,5 @@ def history(rank: Rank, most: int) -> History:
             if key not in buckets:  # naming one allocates all of a model's buckets
                 buckets[key] = ddp.name_bucket(call) if time.monotonic() < deadline else call
             call = dataclasses.replace(call, names=buckets[key].names)
-        traced.append(Traced(call, entry.signature.digest, entry.signature.balance))
+        traced.append(Traced(call, entry.signature.digest, entry.signature.balance, not entry.site.main))
     return History(tuple(reversed(traced)), whole=len(entries) < HISTORY and len(entries) <= most)

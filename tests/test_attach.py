@@ -143,6 +143,20 @@ def test_two_torchrun_agents_diagnose_recover_and_outlive_a_crash(notebook, laun
     assert [status for _, status in launcher.endings()] == [0, 0]
 
 
+@pytest.mark.slow
+def test_launch_attaches_too(notebook, launcher):
+    code = (
+        "import nbdist\n"
+        "def place():\n"
+        "    state = __import__('accelerate').PartialState()\n"
+        "    return [state.process_index, state.num_processes]\n"
+        "found = nbdist.launch(place, num_processes=2, attach='world.json', start_method='spawn')"
+    )
+    notebook.ok(code, on={WAITING: launcher.both})
+    assert notebook.value("found") == [[0, 2], [1, 2]]
+    assert launcher.endings() == [("", 0)] * 2
+
+
 def test_waiting_can_be_interrupted_and_the_file_is_then_gone(notebook, launcher):
     assert notebook.fails(INIT, on={WAITING: notebook.interrupt}).error == "KeyboardInterrupt"
     launcher.agent(0)
@@ -201,9 +215,9 @@ def test_strangers_and_leavers_do_not_spoil_the_wait(notebook, launcher, folder)
 @pytest.mark.parametrize(
     ("number", "death"),
     [
-        (signal.SIGTERM, "was stopped on its host by SIGTERM"),
-        (signal.SIGKILL, "was lost: its host closed the connection"),
-        (signal.SIGSTOP, "was lost: no word from its host for 6 s"),
+        (signal.SIGTERM, "was stopped on the host by SIGTERM"),
+        (signal.SIGKILL, "was lost: the host closed the connection"),
+        (signal.SIGSTOP, "was lost: no word from the host for 6 s"),
     ],
 )
 def test_a_lost_agent_ends_the_cell(notebook, launcher, number, death):
@@ -308,6 +322,6 @@ def test_two_hosts_with_the_link_cut_in_mid_cell(two_hosts, launcher):
     assert driver.returncode == 0, said
     (healthy, mismatched, recovered, cut), alive = json.loads(said.splitlines()[-1])
     assert (healthy, mismatched[0][0], recovered) == ([], "shape_mismatch", [])
-    assert cut == [["crash", [1], "Rank 1 was lost: no word from its host for 6 s"]]
+    assert cut == [["crash", [1], "Rank 1 was lost: no word from the host for 6 s"]]
     assert alive == [True, None]
     assert any("kernel was lost" in line for line in launcher.processes[2].stdout)

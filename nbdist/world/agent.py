@@ -51,7 +51,7 @@ class Agent:
             except (EOFError, OSError) as error:
                 problem = f"The notebook's kernel was lost ({str(error) or 'it closed the connection'})."
             except KeyboardInterrupt as stop:
-                self._fate = f"was stopped on its host by {str(stop) or 'SIGINT'}"
+                self._fate = f"was stopped on the host by {str(stop) or 'SIGINT'}"
                 raise
             finally:
                 if self._process:

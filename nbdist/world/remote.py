@@ -110,11 +110,11 @@ class RemoteRank:
             while True:
                 self._pass_on(self._receive())
         except Silent:
-            why = f"no word from its host for {duration(SILENCE_SECONDS)}"
+            why = f"no word from the host for {duration(SILENCE_SECONDS)}"
         except Forged:
-            why = "a message from its host had a wrong signature"
+            why = "a message from the host had a wrong signature"
         except EOFError:
-            why = "its host closed the connection"
+            why = "the host closed the connection"
         self._pass_on(Exited(f"was lost: {why}"))
         self._outbox.put(None)
         self._channel.hang_up()

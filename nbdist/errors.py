@@ -15,3 +15,7 @@ class DistributedError(RuntimeError):
 
 class UsageError(ValueError):
     """The request was refused and nothing changed. The message names the cause and the way out."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of nbdist's own frames."""
+        return [f"\x1b[31mUsageError\x1b[0m: {self}"]

@@ -153,7 +153,7 @@ def test_each_rule_has_its_own_words(world, code, kind, ranks, text):
         "x = torch.ones(3, 2).t(); dist.all_reduce(x); assert x.sum() == 18",
         "dist.all_reduce(torch.ones(rank + 1, device='meta'))",
         "dist.all_reduce(torch.ones(rank + 1), group=dist.new_subgroups(1)[0])",
-        "try:\n    dist.send(torch.ones(2, 2).t(), (rank + 1) % 3)\nexcept (RuntimeError, ValueError):\n    dist.barrier()",
+        "try:\n    dist.send(torch.ones(2, 2).t(), (rank + 1) % 3)\nexcept RuntimeError:\n    dist.barrier()",
     ],
 )
 def test_legal_oddities_pass(world, code):

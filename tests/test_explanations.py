@@ -110,7 +110,8 @@ def test_branches_are_counted_in_plain_cells_closures_and_local_modules(kernel, 
     kernel.ok(f"import sys; sys.path.append({str(tmp_path)!r})\nfrom local_steps import in_module")
     kernel.ok(f"import functools\n@functools.wraps(print)\ndef in_cell(skip):\n{body}")
     kernel.ok(
-        "import torch\nclass Steps:\n    def run(self, skip):\n        super().__init__()\n        if skip:\n            return\n        torch.distributed.barrier()"
+        "import torch\nclass Steps:\n    def run(self, skip):\n        super().__init__()\n"
+        "        if skip:\n            return\n        torch.distributed.barrier()"
     )
     for call in ("in_module", "in_cell", "Steps().run"):
         kernel.fails(f"%%distributed\n{call}(rank == 1)")
@@ -258,7 +259,7 @@ def step():
 """
 WRAPS = {
     "ddp": "net = DDP(layers, bucket_cap_mb=1)",
-    "ddp finding unused": "net = DDP(layers, bucket_cap_mb=1, find_unused_parameters=True, gradient_as_bucket_view=True)",
+    "ddp finding unused": "net = DDP(layers, find_unused_parameters=True, gradient_as_bucket_view=True)",
     "ddp static": "net = DDP(layers, static_graph=True)",
     "fsdp": "for part in (layers[0], layers[3], layers):\n    net = fully_shard(part)",
 }

@@ -20,7 +20,8 @@ def kernel(forking_kernel):
 
 
 UNREACHABLE = {
-    "holds the GIL in C": "signal.pthread_sigmask(signal.SIG_BLOCK, {2}); ctypes.PyDLL(None).pause(); ctypes.PyDLL(None).pause()",
+    "holds the GIL in C": "libc = ctypes.PyDLL(None); lock = ctypes.create_string_buffer(64)\n    "
+    "libc.pthread_mutex_lock(lock); libc.pthread_mutex_lock(lock)",
     "swallows the interrupt": "while True:\n        try: time.sleep(600)\n        except BaseException: pass",
     "is stopped": "os.kill(os.getpid(), signal.SIGSTOP)",
 }
@@ -33,7 +34,7 @@ def test_a_timeout_ends_a_cell_whose_rank_cannot_be_reached(kernel, how):
     assert [each["state"] for each in report["ranks"]] == ["released", "dead", "released"]
     assert [(each["kind"], each["ranks"]) for each in report["findings"]] == [("timeout", [1])]
     assert "The variables of rank 1 are lost" in result.text and kernel.pull("kept") == [0, None, 2]
-    assert how == "is stopped" or report["ranks"][1]["stack"][0]["line"] in (3, 4)
+    assert how == "is stopped" or report["ranks"][1]["stack"][0]["line"] == 4
 
 
 def test_an_exception_is_shown_without_killing_a_peer_that_is_slow_to_stop(kernel, tmp_path):
@@ -143,7 +144,7 @@ dist.barrier()
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("end", ["restart", "shutdown", "SIGKILL"])
 def test_nothing_outlives_the_kernel(end, method, tmp_path):
     with Kernel(env={"NBDIST_START_METHOD": method, "TMPDIR": str(tmp_path)}) as kernel:

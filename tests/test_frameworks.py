@@ -81,7 +81,7 @@ accelerator.save_state("state")
 """
 TRAINER = """
 import transformers
-config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, n_positions=8, bos_token_id=0, eos_token_id=0)
+config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, bos_token_id=0, eos_token_id=0)
 rows = [{"input_ids": torch.arange(6), "labels": torch.arange(6)}] * 12
 arguments = transformers.TrainingArguments(
     "trainer", per_device_train_batch_size=2, num_train_epochs=2, eval_strategy="epoch", logging_steps=1, report_to=[]
@@ -163,14 +163,19 @@ if rank == 0 or not faulty:
 train(torch.randn(2, 64))
 """
 SKIPPED = (
-    "op_mismatch",
-    ["ZeRO-2 gradient reduction", "`continue` at line", "ran 2 times on rank 0 and never on rank 1"],
+    "deadlock",  # DeepSpeed reduces on a copy of the default group
+    [
+        "ZeRO-2 gradient reduction",
+        "Agree on the skip",
+        "`continue` at line",
+        "ran 2 times on rank 0 and never on rank 1",
+    ],
 )
 SAVED_ALONE = ("ZeRO-3 gather of `body.", "during save", "Call it on every rank")
 
 PROGRAMS = {
     "tensor parallel": (TENSOR_PARALLEL, "missing_rank", ["DTensor redistribution of a [8, 4] tensor"]),
-    "compile": (COMPILE, "shape_mismatch", ["[2]", "[3]"]),
+    "compile": (COMPILE, "shape_mismatch", ["[2]", "[3]", "assert total("]),
     "pipelining": (PIPELINE, "missing_rank", ["pipeline schedule", "ran 3 times on rank 1"]),
     "checkpoints": (CHECKPOINT, "op_mismatch", ["during save", "Call it on every rank"]),
     "accelerate": (ACCELERATE, "identity_mismatch", ["`loss`", "`accuracy`"]),

@@ -89,7 +89,8 @@ dist.barrier()
 """,
     "DDP buckets go on without a late peer": """
 torch.manual_seed(0)
-net = DDP(torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(4)]), bucket_cap_mb=0.01, find_unused_parameters=True)
+layers = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(4)])
+net = DDP(layers, bucket_cap_mb=0.01, find_unused_parameters=True)
 for step in range(3):
     loss = net(torch.ones(1, 64) * rank).sum()
     time.sleep(0.1 * (rank == step))
@@ -97,7 +98,7 @@ for step in range(3):
 grads = [None] * 3
 dist.all_gather_object(grads, [p.grad.sum().item() for p in net.parameters()])
 assert grads[0] == grads[1] == grads[2]
-del net
+del net, layers, loss
 """,
     "a rank outside a new group does not wait for it": """
 if rank == 0:
@@ -129,7 +130,7 @@ FAULTY = {
         (0, 1, 2),
     ),
     "a root that cannot finish alone": (
-        "dist.recv(x, 0) if rank == 2 else dist.gather(x, None if rank else [x.clone() for _ in range(3)], 0); dist.barrier()",
+        "dist.recv(x, 0) if rank == 2 else dist.gather(x, None if rank else [x + 0, x + 0, x + 0], 0)",
         "deadlock",
         (0, 2),
     ),

@@ -79,8 +79,7 @@ def _out_of_step(root: Finding) -> bool:
 
 
 def _has_own_remedy(root: Finding) -> bool:
-    special = any(call.primitive == "new_group" or call.is_point_to_point for call in root.calls)
-    return special or root.kind == "deadlock"
+    return any(call.primitive == "new_group" or call.is_point_to_point for call in root.calls)
 
 
 def _crashes(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
@@ -93,6 +92,8 @@ def _crashes(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
             hint = "If you did not kill it, the system probably ran out of memory."
         elif "SIG" in death:
             hint = "Native code crashed. The stack shows the Python line that called it."
+        elif death.startswith(("was lost", "was stopped")):
+            hint = "Check that machine, its network and its launcher's log."
         else:
             hint = "The process ended without raising an exception."
         calls = tuple(wait.call for wait in blocked)

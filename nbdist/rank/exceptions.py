@@ -28,7 +28,7 @@ def record(error: BaseException, seen: set[int] | None = None) -> Raised:
     positions = stacks.visible(traceback.walk_tb(error.__traceback__))
     frames = zip(positions, stacks.as_stack(positions), strict=True)
     is_group = any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__)
-    notes = getattr(error, "__notes__", None)
+    notes = vars(error).get("__notes__")  # not getattr, which would run the user's __getattr__
     return Raised(
         type(error).__name__,
         _message(error),

@@ -37,9 +37,18 @@ def cell(rank: Rank, cell: Cell) -> Displayed | None:
             if silenced:
                 return None
             rank.namespace["_"] = value
-            return shell.format(value)
+            return _display(rank, value)
         finally:
             shell.events.trigger("post_execute")  # shows figures
+
+
+def _display(rank: Rank, value: Any) -> Displayed | None:
+    """As in any cell, a value that cannot be shown does not fail the code that made it."""
+    try:
+        return rank.shell.format(value)
+    except Exception as error:
+        rank.notice(f"The last value cannot be shown: its repr raised {type(error).__name__}.")
+        return None
 
 
 def expression(rank: Rank, cell: Cell) -> Parcel | str:

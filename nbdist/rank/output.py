@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import io
 import os
 import sys
+import termios
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +24,7 @@ from nbdist.rank.imports import when_imported
 from nbdist.records.messages import Printed
 
 _CHUNK = 1 << 16
+_DRAIN_SECONDS = 0.05
 _libc = ctypes.CDLL(None)
 
 
@@ -101,6 +105,14 @@ class Output:
             with contextlib.suppress(Exception):
                 stream.flush()  # type: ignore[union-attr]
         _libc.fflush(None)
+
+    def let_pipes_drain(self) -> None:
+        """So that what C code has written is shown before what Python is about to."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        with contextlib.suppress(OSError):
+            for pipe in self._pipes.values():
+                while any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
+                    time.sleep(1e-4)
 
     def _point_descriptors(self) -> None:
         for descriptor, pipe in self._pipes.items():

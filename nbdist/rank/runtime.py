@@ -63,7 +63,7 @@ class Rank:
         if self._shell is None:
             from nbdist.rank import shell
 
-            self._shell = shell.start(self.namespace, self.send)
+            self._shell = shell.start(self.namespace, self._print)
         return self._shell
 
     def send(self, message: Any) -> None:
@@ -82,8 +82,9 @@ class Rank:
     def notice(self, text: str) -> None:
         self.send(messages.Notice(text))
 
-    def _print(self, printed: messages.Printed) -> None:
-        self.send(printed)
+    def _print(self, message: Any) -> None:
+        self.output.let_pipes_drain()
+        self.send(message)
         self.interrupts.raise_if_safe()  # a loop that only prints is never anywhere else
 
     def _free_from_backend(self) -> None:

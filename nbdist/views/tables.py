@@ -35,7 +35,7 @@ def call_table(finding: Finding) -> Table | None:
         return None
     columns = {
         "op": lambda call: call.op,
-        "group": lambda call: rank_ranges(call.group),
+        "group": lambda call: "default" if call.group_name == "0" else rank_ranges(call.group),
         "peer": lambda call: "" if not call.is_point_to_point else "any" if call.peer is None else str(call.peer),
         "tag": lambda call: str(call.tag),
         "root": lambda call: "" if call.root is None else str(call.root),

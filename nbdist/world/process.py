@@ -23,7 +23,7 @@ import multiprocess
 
 import nbdist
 from nbdist.rank.main import run_forked
-from nbdist.records.messages import Descriptors, Dumped, Exited, Printed, Setup
+from nbdist.records.messages import Descriptors, Done, Dumped, Exited, Printed, Prompt, Setup
 from nbdist.wire import descriptors
 from nbdist.wire.channel import Channel
 
@@ -56,6 +56,7 @@ class RankProcess:
         self._pipes = {name: os.pipe() for name in ("stdout", "stderr")}
         for reading, _ in self._pipes.values():
             os.set_blocking(descriptors.keep_private(reading), False)
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes}
         self._dump = descriptors.anonymous_file()
         fcntl.fcntl(self._dump, fcntl.F_SETFL, os.O_APPEND)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -130,23 +131,31 @@ class RankProcess:
                 del message
 
     def _read(self) -> None:
-        decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes}
         with selectors.PollSelector() as selector:
             selector.register(self._channel, selectors.EVENT_READ)
             for name, (reading, _) in self._pipes.items():
                 selector.register(reading, selectors.EVENT_READ, name)
-            ended = False
-            while not ended:
+            while True:
                 ready = [key for key, _ in selector.select()]
-                # Pipes first: what was written before a message is then shown before it.
-                for key in (key for key in ready if key.data):
-                    if data := os.read(key.fd, 1 << 20):
-                        self._deliver(self.rank, Printed(key.data, decoders[key.data].decode(data)))
-                    else:
-                        selector.unregister(key.fd)
+                # Messages first: a rank lets its pipes drain before it prints, so their text is newer.
                 if any(key.data is None for key in ready):
-                    ended = not self._pass_on_message()
+                    if not self._pass_on_message():
+                        break
+                    continue
+                for key in ready:
+                    if not self._pass_on_text(key.data):
+                        selector.unregister(key.fd)
         self._bury()
+
+    def _pass_on_text(self, stream: str) -> bool:
+        """False once nobody can write to the pipe any more."""
+        try:
+            data = os.read(self._pipes[stream][0], 1 << 20)
+        except BlockingIOError:
+            return True
+        if data:
+            self._deliver(self.rank, Printed(stream, self._decoders[stream].decode(data)))
+        return bool(data)
 
     def _pass_on_message(self) -> bool:
         try:
@@ -155,13 +164,14 @@ class RankProcess:
             return False
         except Exception as error:  # a display that holds objects which only the rank can rebuild
             message = Printed("stderr", f"A message from this rank could not be read: {error!r}\n")
+        for stream in self._pipes if isinstance(message, (Done, Prompt)) else ():
+            self._pass_on_text(stream)
         self._deliver(self.rank, message)
         return True
 
     def _bury(self) -> None:
-        for name, (reading, _) in self._pipes.items():
-            with contextlib.suppress(BlockingIOError):
-                self._deliver(self.rank, Printed(name, os.read(reading, 1 << 20).decode(errors="replace")))
+        for stream in self._pipes:
+            self._pass_on_text(stream)
         # A process closes its files only once its status is decided, so the guard's kill cannot change it.
         descriptors.close_private(self._leash)
         self._guard.wait()

@@ -35,7 +35,7 @@ def means(origin: str, purpose: str) -> Explainer:
 
 def during(activity: str) -> Explainer:
     def explain(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
-        site.mean(activity, primitive)
+        site.mean(activity, site.api or primitive)
         site.during = f"during {activity}"
 
     return explain

@@ -93,6 +93,8 @@ class Ledger:
         site, group, signature = entry.site, entry.group, entry.signature
         arguments = signature.arguments
         stack = tuple(sources.frame_at(filename, line, "") for filename, line in reversed(site.lines))
+        if len(stack) > 1 and stack[-1].source.startswith(("@", "def ")):
+            stack = stack[:-1]  # a compiled function runs as one graph, on no line of its own
         where = stack[-1] if stack else Frame("", 0, "")
         op = site.api or arguments.primitive
         named = site.lines and arguments.shapes and not site.purpose

@@ -53,7 +53,7 @@ class Clerk:
         self._ledger.record(entry, 0 if transfer else ticket.lane)
         if transfer:
             self._address(ticket, operation, args)
-        elif site.identity:
+        elif site.identity and own:
             ticket.identity = zlib.crc32("\0".join(site.identity).encode(errors="replace")) or 1
         if kind == "gloo" and device == "cpu" and group.peers:
             strides, ticket.layout = values.stride_check(operation.primitive, own + other)

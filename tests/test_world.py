@@ -1,0 +1,48 @@
+"""World, from a plain script with no IPython running."""
+
+import subprocess
+import sys
+
+import pytest
+
+import nbdist
+
+SCRIPT = """
+import threading, torch, nbdist
+from nbdist.world.console import Console
+offset = 10
+def shifted(x, by=0):
+    return torch.distributed.get_rank() + x + by + offset
+with nbdist.World(2, start_method=METHOD) as world:
+    assert world.call(shifted, 1, by=2) == [13, 14]
+    offset = 20
+    assert world.call(shifted, 0) == [20, 21]
+    world.push({"a": 1}, "offset", b=2)
+    assert world.run("c = a + b + rank\\nprint('hello')").status == "ok"
+    assert world.pull("c") == [3, 4] and world.pull("c", ranks=[1]) == [4]
+    Console.write = lambda self, lines: threading.Thread(target=world.interrupt).start()
+    try:
+        world.run("import time\\nif rank: print('asleep')\\ntime.sleep(600)")
+    except KeyboardInterrupt:
+        print(nbdist.last_report().status, world.pull("c"))
+world.close()
+nbdist.World(1, start_method=METHOD)  # left open: the script must still end
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_script_drives_a_world(tmp_path, method):
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT.replace("METHOD", repr(method)))
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=100)
+    assert ran.returncode == 0, ran.stderr
+    assert sorted(ran.stdout.splitlines()) == ["[rank 0] hello", "[rank 1] hello", "interrupted [3, 4]"]
+
+
+def test_misuse_is_refused():
+    with pytest.raises(ValueError, match="no option 'timout'"):
+        nbdist.World(2, timout=3)
+    with nbdist.World(1, namespace={}) as world:
+        assert world.call(lambda: 5) == [5]
+    with pytest.raises(ValueError, match="shut down"):
+        world.run("pass")

@@ -79,8 +79,10 @@ def test_stepping_at_a_breakpoint(lab):
     )
 
     def command(text, then):
-        cell.locator(".jp-Stdin-input").fill(text)
-        cell.locator(".jp-Stdin-input").press("Enter")
+        # JupyterLab keeps an answered prompt on the page for a moment.
+        prompt = cell.locator(".jp-OutputArea-stdin-item:not(.jp-OutputArea-stdin-hiding) input")
+        prompt.fill(text)
+        prompt.press("Enter")
         expect(cell.locator(".jp-OutputArea")).to_contain_text(then)
 
     expect(cell.locator("[data-state=debugging]")).to_contain_text("value *= 2")

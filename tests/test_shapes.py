@@ -82,6 +82,7 @@ from torch.distributed.fsdp import fully_shard
 sharded = fully_shard(nn.Linear(2, 7))
 sharded(torch.ones(1, 2)).sum().backward()"""
     text = shapes(notebook, setup, "sharded")
+    assert "sharded 0-2 FSDPLinear 21 36 B" in text
     assert "sharded.weight 0-1 parameter [7, 2] [3, 2] Shard(dim=0) float32 cpu 14 24 B" in text
     assert "\n 2 parameter [7, 2] [1, 2] Shard(dim=0)" in text
     assert "No differences" in text

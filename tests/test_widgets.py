@@ -151,10 +151,9 @@ def test_stacks_disturb_nothing_and_queued_cells_keep_their_order(page):
     assert [list(output["data"]) for output in page.outputs] == [["text/plain"]]
 
 
-def test_only_kill_ends_a_rank_that_ignores_interrupts(page):
+def test_kill_ends_a_rank_that_ignores_interrupts(page):
     cell = page.start("%%distributed\nif rank == 0:\n    signal.signal(2, signal.SIG_IGN)\n    time.sleep(600)")
     page.rows_when("running", "done")
-    page.click("interrupt")
     page.click("interrupt")
     page.until(lambda: "not stopped" in page.printed)
     page.click("kill")
@@ -194,6 +193,23 @@ def test_no_widget_where_nobody_can_click(notebook):
     assert [sorted(data) for data in result.displays] == [["text/html", "text/plain"]]
 
 
+def test_widgets_can_be_turned_off(page):
+    page.run("os.environ['NBDIST_WIDGETS'] = 'off'")
+    page.run("%dist_shapes torch.ones(1)")
+    page.run("del os.environ['NBDIST_WIDGETS']")
+    assert [sorted(output["data"]) for output in page.outputs] == [["text/html", "text/plain"]]
+
+
+def test_a_dashboard_that_cannot_open_costs_no_cell(page):
+    page.run("import sys\nsys.modules['nbdist.notebook.dashboard'] = None")
+    cell = page.start(UNTIL_TOLD)
+    page.until(lambda: "Going on without widgets" in page.printed)
+    page.kernel.go.touch()
+    page.finish(cell)
+    assert page.kernel.report()["status"] == "ok"
+    page.kernel.ok("del sys.modules['nbdist.notebook.dashboard']\n%dist_reset")
+
+
 def test_a_failure_offers_the_inspector_with_its_frames(page):
     page.run("%%distributed\ndef step():\n    hidden = torch.ones(2, 3 + rank)\n    dist.all_reduce(hidden)\nstep()")
     assert "rows" not in page.widget["snapshot"]
@@ -223,3 +239,20 @@ def test_widgets_do_not_pile_up(page):
     assert seen[0] == seen[1]
     assert len(page.shown) == 8 and set(page.shown) <= set(page.widgets)
     assert sum("1 tensor on ranks 0-1" in output["data"].get("text/html", "") for output in page.outputs) == 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_thousand_cells_with_widgets_leave_nothing_behind(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.ok("import gc, nbdist.notebook.console as console, nbdist.views.widgets as widgets")
+        kernel.ok("console._QUICK_SECONDS = -1  # every cell gets a dashboard")
+        page = Page(kernel)
+        for _ in range(500):
+            page.run("%%distributed\nx = torch.ones(1)\n__import__('time').sleep(0.01)\nprint()")
+            page.run("%dist_shapes x")
+            page.outputs.clear()
+            page.statuses.clear()
+        alive = kernel.value("[gc.collect(), sum(issubclass(type(o), widgets.Widget) for o in gc.get_objects())][1]")
+        assert alive == 8
+        assert len(page.widgets) == kernel.value("len(get_ipython().kernel.comm_manager.comms)") == 2 * 8

@@ -41,6 +41,9 @@ def merge(listings: Mapping[int, Listing], notes: Sequence[str] = ()) -> Invento
 
 def _compare(ranks: tuple[int, ...], by_rank: _ByRank, optional: bool) -> tuple[tuple[Variant, ...], tuple[str, ...]]:
     plain = [facts and facts._replace(device=facts.device.partition(":")[0]) for facts in by_rank]
+    # One uneven shard would split the row of every module above it.
+    most = max((facts.bytes or 0 for facts in plain if facts and facts.shape is None), default=0)
+    plain = [facts._replace(bytes=most) if facts and facts.shape is None and facts.bytes else facts for facts in plain]
     variants = []
     for facts, places in grouped(range(len(ranks)), plain.__getitem__).items():
         devices = [each.device for place in places if (each := by_rank[place])]

@@ -6,13 +6,18 @@ off the shell stream, and everything else, such as the cells that Run All has qu
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
+import signal
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import zmq
+
+_TICK_SECONDS = 0.05
 
 
 def can_be_clicked(shell: Any) -> bool:
@@ -28,6 +33,33 @@ def between_cells(kernel: Any, action: Callable[[], None]) -> None:
         action()
     else:
         kernel.io_loop.add_callback(action)
+
+
+@contextlib.contextmanager
+def while_blocked(tick: Callable[[], None]) -> Iterator[None]:
+    """Call `tick` often, on the main thread, while that waits at a prompt. Only a signal handler runs there then."""
+    ended, in_tick = threading.Event(), threading.Lock()
+
+    def handle(*_: object) -> None:
+        if not ended.is_set() and in_tick.acquire(blocking=False):
+            tick()
+            in_tick.release()  # not after an exception, which must be the last
+
+    def nudge() -> None:
+        while not ended.wait(_TICK_SECONDS):
+            _thread.interrupt_main(signal.SIGURG)  # runs the handler, and sends no real signal
+
+    previous = signal.signal(signal.SIGURG, handle)
+    wakeup = signal.set_wakeup_fd(-1)  # its event loop is not reading it now, so the nudges would fill it
+    nudger = threading.Thread(target=nudge, name="nbdist-dashboard", daemon=True)
+    nudger.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        nudger.join()
+        signal.set_wakeup_fd(wakeup)
+        signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
 
 class Clicks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
@@ -76,8 +77,8 @@ class NotebookConsole(Console):
             self._dashboard.tick()
 
     def ask(self, prompt: str, password: bool = False) -> str:
-        with self._dashboard.ticking() if self._dashboard else contextlib.nullcontext():
-            return super().ask(prompt, password)
+        ask = functools.partial(super().ask, prompt, password)
+        return self._dashboard.during_prompt(ask) if self._dashboard else ask()
 
     def finish(self, report: Report) -> None:
         self._bars.clear()

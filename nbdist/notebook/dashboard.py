@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import _thread
-import contextlib
-import signal
-import threading
+import math
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import publish_display_data
 
 from nbdist.errors import UsageError
-from nbdist.notebook.clicks import Clicks
+from nbdist.notebook.clicks import Clicks, while_blocked
 from nbdist.records.frames import ThreadStack
 from nbdist.records.status import Status
 from nbdist.records.words import duration
@@ -28,7 +25,7 @@ if TYPE_CHECKING:
     from nbdist.world.cell import CellJob
 
 _REDRAW_SECONDS = 0.25
-_TICK_SECONDS = 0.05
+_DISMISSAL_SECONDS = 1.0
 _WITHOUT_WIDGETS = "The ranks are running. Interrupt the kernel to stop them."
 
 
@@ -63,37 +60,27 @@ class Dashboard:
             publish_display_data({"text/plain": text}, transient={"display_id": self._display_id}, update=True)
         self._widget.close()
 
-    @contextlib.contextmanager
-    def ticking(self) -> Iterator[None]:
-        """For a prompt. Only a signal handler runs on the main thread while the kernel waits for an answer."""
-        ended, in_tick = threading.Event(), threading.Lock()
+    def during_prompt(self, ask: Callable[[], str]) -> str:
+        """Stay live while `ask` blocks. Raises KeyboardInterrupt if a click ends the cell."""
+        give_up_at = math.inf
 
-        def handle(*_: object) -> None:
-            if not ended.is_set() and in_tick.acquire(blocking=False):
-                try:
-                    self.tick()
-                finally:
-                    in_tick.release()
-                if self.job.interrupts:
-                    ended.set()
-                    raise KeyboardInterrupt
+        def tick() -> None:
+            nonlocal give_up_at
+            self.tick()
+            if self.job.interrupts and give_up_at == math.inf:
+                # JupyterLab runs no cell while it believes a prompt to be open, so the page must answer this one.
+                self._widget.detail = {"dismiss_prompt": True}
+                give_up_at = time.monotonic() + _DISMISSAL_SECONDS
+            if time.monotonic() > give_up_at:
+                raise KeyboardInterrupt
 
-        def nudge() -> None:
-            while not ended.wait(_TICK_SECONDS):
-                _thread.interrupt_main(signal.SIGURG)  # runs the handler, and sends no real signal
-
-        self._widget.snapshot = self._snapshot()
-        previous = signal.signal(signal.SIGURG, handle)
-        wakeup = signal.set_wakeup_fd(-1)  # its event loop is not reading it now, so the nudges would fill it
-        nudger = threading.Thread(target=nudge, name="nbdist-dashboard", daemon=True)
-        try:
-            nudger.start()
-            yield
-        finally:
-            ended.set()
-            nudger.join()
-            signal.set_wakeup_fd(wakeup)
-            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+        if not self.job.interrupts:
+            self._widget.snapshot = self._snapshot()
+            with while_blocked(tick):
+                answer = ask()
+        if self.job.interrupts:
+            raise KeyboardInterrupt
+        return answer
 
     def _snapshot(self) -> dict[str, Any]:
         return live.snapshot(self.job.live(), prompting=bool(self.job.prompts))
@@ -101,8 +88,7 @@ class Dashboard:
     def _obey(self, request: dict[str, Any]) -> None:
         self._drawn_at = 0.0
         match request:
-            # A second interrupt would kill, which a double click must not do.
-            case {"action": "interrupt"} if not self.job.interrupts:
+            case {"action": "interrupt"}:
                 self.job.interrupt()
             case {"action": "kill"}:
                 self.job.kill()

@@ -121,19 +121,26 @@ class Walk:
         self.note(name, parent, Facts(type(outer).__name__))
         name, held, was_optional = self.entries[-1].name, vars(optimizer), self._optional
         divided = type(outer).__name__ == "ZeroRedundancyOptimizer"  # each rank keeps other parameters' state
-        for number, group in enumerate(held.get("param_groups", ())):
-            for place, parameter in enumerate(group["params"]):
-                if state := dict.get(held.get("state", {}), parameter):
-                    label = self._parameter_names.get(id(parameter), f"group {number}, parameter {place}")
-                    self._optional = was_optional or divided or id(parameter) in self._flattened
-                    self.note(f"{name}.state[{label}]", name, Facts("state"))
-                    above = self.entries[-1].name
-                    for key, value in _by_key(state):
-                        if issubclass(type(value), torch.Tensor):
-                            self._tensor(above + key, above, value, "state", of=parameter)
-                        else:
-                            self._visit(above + key, above, value)
+        groups = enumerate(held.get("param_groups", ()))
+        places = {
+            id(each): f"group {g}, parameter {p}" for g, group in groups for p, each in enumerate(group["params"])
+        }
+        for number, (parameter, state) in enumerate(list(dict.items(held.get("state", {})))):
+            # ZeRO-3 keeps state for flat partitions that are in no module and, between steps, in no group.
+            label = self._parameter_names.get(id(parameter)) or places.get(id(parameter), f"partition {number}")
+            if issubclass(type(state), dict) and state:
+                self._optional = was_optional or divided or id(parameter) in self._flattened
+                self._state(f"{name}.state[{label}]", name, state, parameter)
         self._optional = was_optional
+
+    def _state(self, name: str, parent: str, state: dict[Any, Any], parameter: Any) -> None:
+        self.note(name, parent, Facts("state"))
+        name = self.entries[-1].name
+        for key, value in _by_key(state):
+            if issubclass(type(value), torch.Tensor):
+                self._tensor(name + key, name, value, "state", of=parameter)
+            else:
+                self._visit(name + key, name, value)
 
     @functools.cached_property
     def _parameter_names(self) -> dict[int, str]:

@@ -17,8 +17,17 @@ function rankRow() {
   return row;
 }
 
+function dismissPrompt(el) {
+  const prompt = el.closest(".jp-OutputArea")?.querySelector(".jp-OutputArea-stdin-item:not(.jp-OutputArea-stdin-hiding) input");
+  if (!prompt) return;
+  prompt.value = "";
+  prompt.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", keyCode: 13, bubbles: true }));
+}
+
 function render({ model, el }) {
-  const button = (name, title) => h("button", { type: "button", title, onclick: () => model.send({ action: name.toLowerCase() }) }, name);
+  // A second interrupt kills ranks that have not stopped, so a double click counts once.
+  const send = (name) => (event) => event.detail < 2 && model.send({ action: name.toLowerCase() });
+  const button = (name, title) => h("button", { type: "button", title, onclick: send(name) }, name);
   const phase = h("b", { role: "status" });
   const clock = h("span", { class: "muted" });
   const left = h("span", { class: "left" });
@@ -64,6 +73,7 @@ function render({ model, el }) {
       panel.classList.toggle("with-device", now.rows.some((row) => row.device));
     },
     detail(answer) {
+      if (answer.dismiss_prompt) dismissPrompt(el);
       setText(problem, answer.problem ?? "");
       timeout.setAttribute("aria-invalid", Boolean(answer.problem));
       if (answer.html) {

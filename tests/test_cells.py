@@ -115,6 +115,12 @@ def test_script_code_may_init_and_destroy_the_group(kernel):
     assert "world_size=8, but here it is 2" in kernel.fails("%%distributed\ninit_process_group(world_size=8)").text
 
 
+def test_a_future_import_lasts(kernel):
+    kernel.ok("%%distributed\nfrom __future__ import annotations")
+    kernel.ok("%%distributed\nclass Node:\n    def add(self, other: Node): ...")
+    assert kernel.pull("Node.add.__annotations__") == [{"other": "Node"}] * 2
+
+
 def test_log_dir_keeps_whole_logs(kernel, tmp_path):
     kernel.ok(f"%dist_reset --log-dir '{tmp_path}/my logs'")
     for cell in (1, 2):

@@ -43,6 +43,15 @@ def test_stepping_over_a_collective_alone_says_so(kernel):
     assert kernel.pull("x.item()") == [2, 2]
 
 
+@pytest.mark.parametrize(
+    "call", ["dist.recv(x, 1)", "dist.all_reduce(x, async_op=True).get_future().wait()"], ids=["receive", "future"]
+)
+def test_the_prompt_comes_back_from_any_wait_on_a_stopped_peer(kernel, call):
+    result = kernel.fails(f"%%distributed\nx = torch.ones(1)\nbreakpoint()\n{call}\npass", answers=["n", "q"])
+    assert result.prompts == ["(rank 0) ", "(rank 1) "] and kernel.report()["status"] == "interrupted"
+    kernel.assert_healthy()
+
+
 def test_no_clock_runs_at_the_prompt(kernel):
     cell = "%%distributed --timeout 1.5 --collective-timeout 1.5\nif rank == 0:\n    breakpoint()\ndist.barrier()"
     assert kernel.run(cell, answers=["!import time; time.sleep(2)", "c"]).ok

@@ -89,6 +89,61 @@ for epoch in range(6):
         logged = epoch
 dist.barrier()
 """,
+    "a loop after the rank-0-first idiom": """
+if rank != 0:
+    dist.barrier()
+if rank == 0:
+    dist.barrier()
+for step in range(4 + rank):  # cause
+    sync()
+dist.barrier()
+""",
+    "a skip after a root's early return": """
+def share():
+    if rank == 0:
+        dist.broadcast_object_list([1], 0)
+        return
+    dist.broadcast_object_list([None], 0)
+share()
+for step in range(4):
+    if step + rank < 4:
+        sync()  # cause
+""",
+    "a guard beside sends that were all received": """
+for step in range(5):
+    if rank == 0:
+        dist.send(torch.ones(1), 1)
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    if rank == 1 and step == 3:
+        sync()  # cause
+""",
+    "a loop before a save on rank 0": """
+for step in range(8 + rank):  # cause
+    sync()
+if rank == 0:
+    dist.barrier()
+else:
+    dist.barrier()
+""",
+    "a guard after uneven inputs under Join": """
+net = DDP(torch.nn.Linear(1, 1))
+with net.join():
+    for step in range(2 + 2 * rank):
+        net(torch.ones(1)).backward()
+if rank == 1:
+    dist.barrier()  # cause
+""",
+    "a flag that is set unequally": """
+import contextlib
+net = DDP(torch.nn.Linear(1, 1))
+for step in range(6):
+    context = net.no_sync()
+    if step % (2 + rank) == 0:
+        context = contextlib.nullcontext()  # cause
+    with context:
+        net(torch.ones(1)).backward()
+""",
     "a while loop": """
 left = 3 + rank
 while left:  # cause
@@ -102,6 +157,11 @@ while left:  # cause
 def test_the_line_where_ranks_parted_comes_first(world, name):
     parted = findings(world, PARTINGS[name])[1]
     assert parted.kind == "divergent_path" and parted.lines[0].source.endswith("# cause"), parted.lines
+
+
+def test_a_loop_that_a_rank_only_lags_in_is_not_blamed(world):
+    code = "for step in range(6):\n    sync()\n    dist.barrier() if rank == 0 and step == 3 else None"
+    assert [each.kind for each in findings(world, code)] == ["op_mismatch"]
 
 
 def test_branches_are_counted_in_plain_cells_closures_and_local_modules(kernel, tmp_path):
@@ -180,6 +240,8 @@ def test_different_keys_warn_once(world, loop):
         "losses = {'a': torch.ones(1), 'b': torch.ones(1)}\ntask = 'ab'[rank]\ndist.all_reduce(losses[task])",
         "d = {'ab'[rank]: torch.ones(1)}\nif rank:\n    for k in d: dist.broadcast(d[k], 0)\n"
         "else:\n    for k in d: dist.broadcast(d[k], 0)",
+        "own = {f'expert_{2 * rank + i}': torch.ones(1) for i in range(2)}\n"
+        "for name, x in own.items():\n    dist.all_gather([x + 0, x + 0], x)",
         "dist.all_gather([torch.ones(3), torch.ones(3)], torch.ones(3, 2)[:, 0])",
         "net = DDP(torch.nn.BatchNorm1d(2))\nnet(torch.randn(4, 2)).sum().backward()",
         "x = torch.full((1,), 1.0 if rank == 0 else float('nan'))\ndist.broadcast(x, 0)",
@@ -281,3 +343,35 @@ def test_a_model_trains_on_after_a_failure_in_mid_step(world, wrap, steps_before
     world.run(f"{MODEL}\n{WRAPS[wrap]}\nfor _ in range({steps_before}):\n    step()")
     assert findings(world, f"fault = {fault!r}\nstep()")[0].kind == ("missing_rank" if fault == "skip" else "exception")
     assert world.run(GRADIENTS_ARE_RIGHT).findings == ()
+
+
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+def test_a_typo_between_forward_and_backward_changes_nothing(world, wrap):
+    world.run(f"{MODEL}\n{WRAPS[wrap]}\nloss = net(batch(rank)).square().mean()")
+    assert findings(world, "typo")[0].kind == "exception"
+    assert world.run("step = loss.backward" + GRADIENTS_ARE_RIGHT.replace("range(3)", "range(1)")).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("set_up", "context"),
+    [
+        (
+            "from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power\n"
+            "net = DDP(torch.nn.Linear(16, 8))\n"
+            "net.register_comm_hook(power.PowerSGDState(None, start_powerSGD_iter=2), power.powerSGD_hook)",
+            "torch.enable_grad()",
+        ),
+        (
+            "import accelerate\naccelerator = accelerate.Accelerator(gradient_accumulation_steps=2)\n"
+            "net = accelerator.prepare(torch.nn.Linear(16, 8))",
+            "accelerator.accumulate(net)",
+        ),
+    ],
+    ids=["PowerSGD", "accumulation"],
+)
+def test_counters_in_frameworks_agree_again_after_a_failure(world, set_up, context):
+    loop = (
+        f"for i in range(6):\n    assert i != stop\n    with {context}:\n        net(torch.ones(16)).sum().backward()"
+    )
+    assert findings(world, f"{set_up}\nstop = 1 if rank else None\n{loop}")[0].kind == "exception"
+    assert findings(world, f"stop = None\n{loop}") == ()

@@ -35,6 +35,21 @@ dist.barrier()
     kernel.assert_healthy()
 
 
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        ("finally:\n    dist.barrier()", "exception"),
+        ("except ValueError:\n    dist.barrier()\n    raise", "exception"),
+        ("except ValueError:\n    dist.barrier()", "op_mismatch"),
+    ],
+)
+def test_a_collective_in_clean_up_code_does_not_hide_the_exception(kernel, ending, kind):
+    kernel.fails(f"%%distributed\ntry:\n    rank and int('x')\n    dist.all_reduce(torch.ones(1))\n{ending}")
+    kinds = [each["kind"] for each in kernel.report()["findings"]]
+    assert kinds[0] == kind and (kind != "exception" or kinds == [kind])
+    kernel.assert_healthy()
+
+
 def test_equal_exceptions_are_shown_once(kernel):
     result = kernel.fails("%%distributed\nraise ValueError('same')")
     assert [each["ranks"] for each in kernel.report()["findings"]] == [[0, 1]]

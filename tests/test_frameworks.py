@@ -210,3 +210,13 @@ def test_a_correct_run_is_clean_and_a_faulty_one_explained(notebook, name):
     assert notebook.report()["findings"][0]["kind"].endswith(kind), result.text
     assert [text for text in mentions if text not in result.text] == []
     notebook.assert_healthy()
+
+
+def test_a_pipeline_steps_on_after_a_failure_in_mid_step(notebook):
+    notebook.ok("%dist_reset")
+    notebook.ok(f"%%distributed\nfaulty = False{PIPELINE}")
+    step = PIPELINE.splitlines()[-1].strip()
+    fail = "divisors = iter([1, 1, 1 - rank, 1])\ndef divide(*_):\n    1 / next(divisors)"
+    notebook.fails(f"%%distributed\n{fail}\nhook = stage.submod.register_forward_hook(divide)\n{step}")
+    notebook.ok(f"%%distributed\nhook.remove()\n{step}")
+    assert notebook.report()["findings"] == []

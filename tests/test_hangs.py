@@ -72,6 +72,13 @@ for step in range(20):
         dist.send(torch.ones(1), 2)
     assert rank or parts == [0, 1, 2]
 """,
+    "a leaf leaves an async broadcast before another has entered it": """
+if rank == 2:
+    dist.recv(x, 1)
+dist.broadcast(x, 0, async_op=True).wait()
+if rank == 1:
+    dist.send(x, 2)
+""",
     "a thread answers after its rank's cell has ended": """
 def later():
     time.sleep(0.8)
@@ -99,6 +106,35 @@ grads = [None] * 3
 dist.all_gather_object(grads, [p.grad.sum().item() for p in net.parameters()])
 assert grads[0] == grads[1] == grads[2]
 del net, layers, loss
+""",
+    "the input of an async reduce-scatter is reused at once": """
+time.sleep(0.2 * (rank == 1))
+x, out = torch.ones(3), torch.empty(1)
+work = dist.reduce_scatter(out, list(x.split(1)), async_op=True)
+x.zero_()
+assert work.wait() and out == 3
+""",
+    "monitored_barrier's timeout is caught": """
+group = dist.new_group()
+time.sleep(1.0 * (rank == 1))
+try:
+    dist.monitored_barrier(group, timeout=datetime.timedelta(seconds=0.3))
+except RuntimeError:
+    dist.barrier()
+else:
+    assert False
+""",
+    "a thread answers through a method, long after": """
+class Evaluation:
+    def publish(self):
+        dist.send(torch.ones(1), 0)
+    def run(self):
+        time.sleep(5.8)
+        self.publish()
+if rank == 1:
+    threading.Thread(target=Evaluation().run).start()
+elif rank == 0:
+    dist.recv(x, 1)
 """,
     "a rank outside a new group does not wait for it": """
 if rank == 0:
@@ -155,6 +191,12 @@ FAULTY = {
         "missing_rank",
         (0,),
     ),
+    "a logging thread only delays the verdict": (
+        "def beat():\n    for _ in range(70):\n        time.sleep(0.1); dist.get_rank()\n"
+        "threading.Thread(target=beat).start()\nrank and dist.barrier()",
+        "missing_rank",
+        (0,),
+    ),
     "monitored_barrier's own timeout": (
         "time.sleep(60 * (rank == 1))\ndist.monitored_barrier(timeout=datetime.timedelta(seconds=0.3))",
         "timeout",
@@ -188,6 +230,18 @@ def test_an_open_receive_may_be_answered_in_a_later_cell(world):
     world.run("work = dist.irecv(x, 1)", ranks=0)
     world.run("dist.send(x * 9, 0)", ranks=1)
     world.run("work.wait(); assert x == 9", ranks=0)
+
+
+def test_a_receive_that_a_failure_dropped_says_so(world):
+    world.run("work = dist.irecv(x, 1)", ranks=0)
+    for code, message in (("typo", "NameError"), ("work.wait()", "an earlier cell failed")):
+        with pytest.raises(nbdist.DistributedError, match=message):
+            world.run(code, ranks=0)
+
+
+def test_a_script_s_timeout_ends_with_its_group(world):
+    world.run("dist.init_process_group(timeout=datetime.timedelta(seconds=0.1)); dist.destroy_process_group()")
+    assert world.run("time.sleep(0.6 * (rank == 1)); dist.barrier()").findings == ()
 
 
 def test_a_large_loss_to_a_slow_rank_is_a_note(world):

@@ -55,6 +55,31 @@ def test_replacing_a_rank_s_value_is_noticed_even_with_an_equal_object(kernel):
     assert kernel.pull("rate") == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("if True:\n    step = 0", 0),
+        ("if False:\n    step = 0", 500),
+        ("%%time\nstep = 0", 0),
+        ("step = 0\n1 / 0", 0),
+        ("1 / 0\nstep = 0", 500),
+        ("step = 0\nget_ipython().run_cell_magic('distributed', '', 'step += 1')", 1),
+        ("if True:\n    step, other = %dist_pull rank", 500),
+    ],
+)
+def test_an_assignment_counts_exactly_when_it_runs(kernel, cell, expected):
+    kernel.ok("step = 0")
+    kernel.ok("%%distributed\nstep += 500")
+    kernel.run(cell)
+    assert kernel.pull("step") == [expected] * 2
+
+
+def test_an_instance_can_be_pickled_on_a_rank(kernel):
+    kernel.ok("class Settings:\n    pass\nchosen = Settings()")
+    kernel.ok("%%distributed\nshared = [chosen]\ndist.broadcast_object_list(shared)")
+    assert kernel.pull("type(shared[0]) is type(chosen)") == [True, True]
+
+
 def test_a_later_assignment_on_one_rank_beats_the_kernel_s(kernel):
     kernel.ok("owner = 'kernel'")
     kernel.ok("%%distributed\nif rank == 1:\n    owner = 'rank'")
@@ -92,6 +117,48 @@ def test_an_optimizer_sent_after_its_model_still_trains_it(kernel, model):
     kernel.ok(f"optimizer = torch.optim.SGD({model}.parameters(), lr=1)")
     kernel.ok("%%distributed\noptimizer.step()")
     assert kernel.pull(f"round(before - {model}.bias.item(), 4)") == [1, 1]
+
+
+def test_a_scheduler_or_loader_sent_later_keeps_its_tie(kernel):
+    kernel.ok("""
+stepper = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1)
+sampler = torch.utils.data.DistributedSampler(range(4), 2, 0)
+loader = torch.utils.data.DataLoader(range(4), sampler=sampler)
+""")
+    kernel.ok("%%distributed\nstepper.step(); len(loader)")
+    kernel.ok("schedule = torch.optim.lr_scheduler.StepLR(stepper, 1, 0.5)")
+    kernel.ok("%%distributed\nschedule.step(); sampler.set_epoch(3)")
+    assert kernel.pull("(stepper.param_groups[0]['lr'], loader.sampler.epoch)") == [[0.5, 3]] * 2
+
+
+def test_an_optimizer_made_after_a_change_in_place_trains_the_rank_s_model(kernel):
+    kernel.ok("tuned = nn.Linear(1, 1)")
+    kernel.ok("%%distributed\ntuned")
+    kernel.ok("nn.init.zeros_(tuned.weight)\ntuner = torch.optim.SGD(tuned.parameters(), lr=1)")
+    assert kernel.pull("(tuner.param_groups[0]['params'][0] is tuned.weight, tuned.weight.item())") == [[True, 0]] * 2
+
+
+def test_a_new_model_never_gets_a_freed_one_s_weights(kernel):
+    for attempt in range(6):
+        kernel.ok(f"net{attempt} = nn.Sequential(*[nn.Linear(64, 64) for _ in range(20)])")
+        assert kernel.pull(f"max(p.max().item() for p in net{attempt}.parameters()) < 7") == [True, True]
+        kernel.ok(f"%%distributed\n[p.data.fill_(7) for p in net{attempt}.parameters()];")
+        kernel.ok(f"del net{attempt}")
+
+
+def test_a_name_that_a_cell_reads_through_a_function_and_then_binds_is_sent(kernel):
+    kernel.ok("base, batch = 2, [1, 2]")
+    kernel.ok(
+        "%%distributed\ndef build():\n    return base * 10\nbase = build()\nbatch = [batch * 2 for batch in batch]"
+    )
+    assert kernel.pull("(base, batch)") == [[20, [2, 4]]] * 2
+
+
+def test_sending_an_instance_leaves_the_rank_s_class_alone(kernel):
+    kernel.ok("class Counter:\n    count = 0")
+    kernel.ok("%%distributed\nCounter.count = 5")
+    kernel.ok("counter = Counter()")
+    assert kernel.pull("counter.count") == [5, 5]
 
 
 def test_tensors_travel_whole(kernel):

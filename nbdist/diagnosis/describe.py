@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Hashable, Sequence
 
@@ -50,4 +51,7 @@ def whereabouts(stack: Stack) -> str:
         return place if stack else "at an unknown line"
     if any(frame.file.endswith("data/dataloader.py") and frame.function == "_get_data" for frame in stack):
         return f"waiting for a DataLoader worker {place}"
-    return f"in {stack[-1].function} ({os.path.basename(stack[-1].file)}) {place}"
+    library = list(itertools.takewhile(lambda frame: not frame.user, reversed(stack)))
+    public = (frame for frame in library if frame.function[:1].isalpha() and not frame.file.endswith("/_ops.py"))
+    frame = next(public, library[0])
+    return f"in {frame.function} ({os.path.basename(frame.file)}) {place}"

@@ -26,6 +26,8 @@ def explain(calls: Sequence[Call], absent: Sequence[int] = ()) -> Finding:
     else:
         operation = "send and receive" if first.is_point_to_point else first.op
         title = f"{sentence(kind.replace('_', ' '))} in {operation} ({place})"
+    if kind != "op_mismatch" and _differ(calls, lambda call: call.origin):
+        message = f"{sentence(sides(calls, doing, 'is in', 'are in'))}. {message}"
     if absent:
         message += f" {sentence(name_ranks(absent))} had not arrived yet."
     return Finding(kind, "error", ranks, message, hint, title, tuple(calls))

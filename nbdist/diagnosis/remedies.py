@@ -29,6 +29,8 @@ def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None) -> s
         )
     if parting is None:
         return ""
+    if parting.kind == "decision":
+        return f"Make every rank decide `{parting.condition}` alike: broadcast or all_reduce what it depends on."
     if parting.kind == "arm":
         if "ddp.buffers" in origins or "ddp.buckets" in origins:
             return "DDP's forward is a collective. To evaluate on some ranks only, call `model.module(x)`."

@@ -20,7 +20,7 @@ def explain(summaries: Mapping[int, Summary]) -> list[Finding]:
     by_kind = grouped(suspicions, lambda each: each.kind)
     return [
         *_non_finite(by_kind.get("non_finite", [])),
-        *_identities([each.call for each in by_kind.get("identity_mismatch", [])]),
+        *_identities(by_kind.get("identity_mismatch", [])),
         *_strides(by_kind.get("strided_tensor", [])),
         *_drift(summaries),
     ]
@@ -43,11 +43,12 @@ def _non_finite(suspicions: Sequence[Suspicion]) -> list[Finding]:
     return [Finding("non_finite", "warning", ranks, message, hint, title, tuple(calls))]
 
 
-def _identities(calls: Sequence[Call]) -> list[Finding]:
+def _identities(suspicions: Sequence[Suspicion]) -> list[Finding]:
     findings: dict[object, Finding] = {}
-    for met in grouped(calls, _meeting).values():
+    for suspected in grouped(suspicions, lambda each: _meeting(each.call)).values():
+        met = [each.call for each in suspected]
         first = met[0]
-        if len({call.identity for call in met}) < 2 or (first.origin == "key" and _keys_may_differ(met)):
+        if len({call.identity for call in met}) < 2 or (first.origin == "key" and _keys_may_differ(suspected)):
             continue
         shared = set.intersection(*(set(call.identity) for call in met))
         reordered = all(set(call.identity) == shared for call in met)
@@ -75,8 +76,11 @@ def _identities(calls: Sequence[Call]) -> list[Finding]:
     return list(findings.values())
 
 
-def _keys_may_differ(calls: Sequence[Call]) -> bool:
-    """Different code may name one quantity differently, and a key may carry the rank's own number."""
+def _keys_may_differ(suspected: Sequence[Suspicion]) -> bool:
+    """Different code may name one quantity differently, and ranks that share no key each hold their own things."""
+    calls = [each.call for each in suspected]
+    if sum(len(each.keys) for each in suspected) == len(frozenset().union(*(each.keys for each in suspected))):
+        return True
     anonymous = {re.sub(rf"(?<!\d)0*{call.rank}(?!\d)", "#", call.identity[0]) for call in calls}
     return len({(call.file, call.line) for call in calls}) > 1 or len(anonymous) == 1
 

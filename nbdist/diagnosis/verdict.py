@@ -37,7 +37,7 @@ def explain(failure: Failure) -> list[Finding]:
     own_faults = [*_crashes(failure, blocked), *_exceptions(failure, blocked, unused)]
     refused = waits.refused_calls(statuses)
     if failure.cause in ("crash", "exception") or not (root := _stall(failure, statuses, blocked, refused)):
-        return [*own_faults, *([_refusal(refused)] if refused else [])]
+        return [*own_faults, *([_refusal(refused)] if _is_whole(refused) else [])]
     parted = divergence.explain(failure.evidence, root.calls, len(failure.ranks)) if _out_of_step(root) else None
     if _out_of_step(root) and not _has_own_remedy(root):
         hint = unused or remedies.for_falling_out_of_step(root.calls, parted.lines[0] if parted else None)
@@ -61,6 +61,10 @@ def _stall(
         dead = [rank for rank, why in failure.gone.items() if why == "dead"]
         return waits.explain(waits.hopeless_waits(statuses, dead), failure.gone)
     return _cut_short(failure, blocked)
+
+
+def _is_whole(refused: Sequence[Wait]) -> bool:
+    return bool(refused) and waits.members_of(refused[0]) == {wait.call.rank for wait in refused}
 
 
 def _refusal(refused: Sequence[Wait]) -> Finding:
@@ -111,7 +115,7 @@ def _exceptions(failure: Failure, blocked: Sequence[Wait], unused: str) -> list[
             call for rank in ranks for call in _call_behind(error, failure.evidence.get(rank))
         ]
         hint = unused if "did not receive grad" in error.message and unused else _exception_hint(error)
-        message = f"{headline}: {error.message}" if error.message else headline
+        message = f"{headline}: {error.message.strip()}" if error.message else headline
         title = message.partition("\n")[0]
         title = title if len(title) <= 160 else title[:159] + "…"
         findings.append(
@@ -161,6 +165,8 @@ def _cut_short(failure: Failure, blocked: Sequence[Wait]) -> Finding:
         title, flag = f"The cell ran past its timeout of {duration(failure.limit)}", "--timeout"
     else:
         title, flag = f"A rank waited more than {duration(failure.limit)} for a peer", "--collective-timeout"
+        if any(wait.limit == failure.limit for wait in waiting.values()):
+            flag = "the `timeout=` of the call or its group, or set --collective-timeout"
     hint = f"If the work is only slow, raise {flag}."
     if "DataLoader worker" in message:
         hint += " To see where the worker is stuck, run with num_workers=0."

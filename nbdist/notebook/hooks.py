@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import re
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
 from nbdist.errors import DistributedError, UsageError
+from nbdist.notebook.bindings import Bindings
 from nbdist.notebook.session import Session
 from nbdist.wire import names
 
@@ -26,6 +26,7 @@ class Hooks:
     def __init__(self, session: Session) -> None:
         self._session, self._shell = session, session.shell
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
+        self._bindings = Bindings(session)
         self._running = False
 
     def install(self) -> None:
@@ -34,6 +35,7 @@ class Hooks:
             shell.events.register(event, callback)
         shell.input_transformers_cleanup.append(self._send_to_ranks)
         shell.Completer.custom_matchers.append(self._complete)
+        shell.ast_transformers.append(self._bindings)
         shell.debugger = self._debugger
 
     def remove(self) -> None:
@@ -42,6 +44,7 @@ class Hooks:
             shell.events.unregister(event, callback)
         shell.input_transformers_cleanup.remove(self._send_to_ranks)
         shell.Completer.custom_matchers.remove(self._complete)
+        shell.ast_transformers.remove(self._bindings)
         vars(shell).pop("debugger", None)
 
     def _before_cell(self, info: Any) -> None:
@@ -49,16 +52,9 @@ class Hooks:
         self._session.raw_cell = info.raw_cell
 
     def _after_cell(self, result: Any) -> None:
-        """`x = 1` is a new assignment even when x was 1, and only the source shows that."""
         self._running = False
-        if (world := self._session.world) and result is not None:
-            rebound, pulled = set[str](), set[str]()
-            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-                code = self._shell.input_transformer_manager.transform_cell(result.info.raw_cell)
-                for statement in ast.parse(code).body:
-                    is_pull = isinstance(statement, ast.Assign) and "magic('dist_pull'" in ast.unparse(statement.value)
-                    (pulled if is_pull else rebound).update(names.bound_by(statement))
-            world._sync.refresh(rebound if result.success else (), exempt=pulled)
+        if world := self._session.world:
+            world._sync.refresh()  # lets go of values that the cell deleted
 
     def _send_to_ranks(self, lines: list[str]) -> list[str]:
         text = "".join(lines)

@@ -55,6 +55,10 @@ class Session:
         if max(ranks) >= size:
             raise UsageError(f"There is no rank {max(ranks)}: the world would have {size} ranks. Ask for more with -n.")
 
+    def note_bound(self, names: list[str], pulled: bool) -> None:
+        if self.world:
+            self.world._sync.note_bound(names, pulled)
+
     def settings(self, flags: Mapping[str, Any]) -> Options:
         return options.resolve(self.configured(), self._flags, flags)
 

@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch
 
-from nbdist.rank import stacks
+from nbdist.rank import stacks, syntax
 from nbdist.rank.interrupts import time_limit
 from nbdist.records.frames import Frame, Raised
 
@@ -47,6 +47,17 @@ def chain(error: BaseException | None) -> list[BaseException]:
         found.append(error)
         error = error.__cause__ or error.__context__
     return found
+
+
+def masked_by(stop: BaseException) -> Exception | None:
+    """The error that was passing through a `finally` or `__exit__` when a collective there was stopped."""
+    error = stop.__context__
+    if isinstance(error, Exception) and error.__traceback__:
+        handling = error.__traceback__.tb_frame
+        for frame, line in traceback.walk_tb(stop.__traceback__):
+            if frame is handling and syntax.is_clean_up(frame.f_code.co_filename, line):
+                return error
+    return None
 
 
 def _message(error: BaseException) -> str:

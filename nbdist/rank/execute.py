@@ -86,7 +86,7 @@ def _evaluate(rank: Rank, cell: Cell) -> Any:
         # Kept in the same frame as the rest, so that a debugger steps onto it like any other line.
         target = ast.copy_location(ast.Name(_LAST_VALUE, ast.Store()), last)
         tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
-    code = compile(tree, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    code = compile(tree, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | cell.flags, dont_inherit=True)
     variables.watch(rank)
     reached = float("inf")
     try:

@@ -35,7 +35,7 @@ def run_forked(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> N
     asyncio.set_event_loop(None)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
-    pickling.after_fork(namespace)
+    pickling.after_fork()
     _run(setup, files, Channel(socket.socket(fileno=files.channel)), namespace)
 
 

@@ -143,7 +143,7 @@ def install(rank: Rank) -> None:
 
     originals = {id(pdb.set_trace): set_trace, id(dist.breakpoint): on_one_rank}
     rank.namespace.update({name: originals[id(v)] for name, v in rank.namespace.items() if id(v) in originals})
-    sys.breakpointhook = set_trace
+    sys.breakpointhook, sys.displayhook = set_trace, sys.__displayhook__
     vars(pdb)["set_trace"], vars(dist)["breakpoint"] = set_trace, on_one_rank
     vars(builtins)["input"] = lambda prompt="": ask(rank, "input", str(prompt))
     vars(getpass)["getpass"] = lambda prompt="Password: ", stream=None: ask(rank, "password", prompt)

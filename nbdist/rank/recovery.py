@@ -26,19 +26,23 @@ def evidence(rank: Rank, open_calls: tuple[Call, ...], took_part: bool) -> Evide
         groups=frozenset(group.key for group in groups),
         spoiled_groups=frozenset(group.key for group in groups if group.spoiled or unchecked),
         group_count=torch_private.group_count(),
+        buffer_syncs=ddp.buffer_syncs(),
     )
     if not took_part:
         return facts
     taken = dict(branches.taken)
+    functions = {frame.f_code.co_name for frame in _failure_frames(rank)}
     # A backward pass that was stopped leaves parameters without gradients too, and they are not unused.
-    stopped_in_backward = any(frame.f_code.co_name == "_engine_run_backward" for frame in _failure_frames(rank))
+    stopped_in_backward = "_engine_run_backward" in functions
+    in_a_model = stopped_in_backward or "_call_impl" in functions or ddp.is_any_mid_step()
     return dataclasses.replace(
         facts,
         open_calls=tuple(map(ddp.name_bucket, open_calls)),
         recent=tuple(call for call in rank.ledger.calls(_RECENT) if call.cell == rank.ledger.cell),
         branches={key: branches.known[key] for key in taken if key in branches.known},
         taken=taken,
-        calls_by_line=rank.ledger.calls_by_line(),
+        mid_step=in_a_model or any(call.origin for call in open_calls),
+        tallies=rank.ledger.tallies(open_calls),
         unused_parameters=() if stopped_in_backward else ddp.unused_parameters(),
     )
 
@@ -47,13 +51,18 @@ def _failure_frames(rank: Rank) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(rank.failure.__traceback__)] if rank.failure else []
 
 
-def recover(rank: Rank, generation: int, twins: frozenset[str], group_count: int) -> None:
+def recover(
+    rank: Rank, generation: int, twins: frozenset[str], group_count: int, mid_step: bool, unequal_syncs: bool
+) -> None:
     rank.gate.reopen(generation)
     work.let_go()
     torch_private.forget_open_coalescing()
     torch_private.set_group_count(group_count)
-    for problem in frameworks.recover():
+    # Only if needed: after a typo between forward and backward, that backward must still sync gradients.
+    for problem in frameworks.recover() if mid_step else ():
         rank.notice(problem)
+    if mid_step or unequal_syncs:
+        ddp.agree_on_buffer_sync()
     ddp.restart_ordinals(generation)
     if twins:
         rank.interceptor.install()  # it is what routes calls to a twin

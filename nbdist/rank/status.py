@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import time
@@ -17,12 +18,12 @@ from nbdist.rank.gate.machine import Gate, OpenTicket
 from nbdist.records.calls import Wait
 from nbdist.records.frames import ThreadStack
 from nbdist.records.status import Status
-from nbdist.wire import sources
+from nbdist.wire import names, sources
 
 # Names whose use suggests that a function communicates.
-_COMMUNICATION = frozenset(
-    {"dist", "distributed", "barrier", "broadcast", "gather", "scatter", "reduce", "backward", "save"}
-    | {"all_reduce", "all_gather", "send", "recv", "isend", "irecv", "all_gather_object", "save_state"}
+_COMMUNICATION = re.compile(
+    r"(all_|monitored_)?(barrier|broadcast|gather|scatter|reduce|to_all)(_\w+)?|i?(send|recv)(_object_list)?"
+    r"|batch_isend_irecv|new_group|backward|full_tensor|wait_for_everyone|save_(state|checkpoint)|dcp|checkpoint"
 )
 # How long a thread that probably will not communicate is still given to do so.
 _BENEFIT_OF_DOUBT_SECONDS = 5.0
@@ -94,8 +95,8 @@ def _variables_holding(tensor_ids: tuple[int, ...], frame: FrameType) -> tuple[s
     for each in stacks.frames_from(frame):
         if sources.is_users(each.f_code.co_filename):
             line = sources.frame_at(each.f_code.co_filename, each.f_lineno, "").source
-            names = [name for name, value in list(each.f_locals.items()) if id(value) in tensor_ids]
-            return tuple([name for name in names if name in line and name.strip("_")][:1])
+            holding = [name for name, value in list(each.f_locals.items()) if id(value) in tensor_ids]
+            return tuple([name for name in holding if name in line and name.strip("_")][:1])
     return ()
 
 
@@ -116,12 +117,16 @@ def _joined_thread(frame: FrameType | None) -> int | None:
 def _may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for: float) -> bool:
     """A wrong yes only delays a diagnosis, while a wrong no is a false alarm."""
     frames = list(stacks.frames_from(frame))
-    users = [(each.f_code, each.f_globals) for each in frames if sources.is_users(each.f_code.co_filename)]
+    users = [
+        (each.f_code, {**each.f_globals, **each.f_locals})
+        for each in frames
+        if sources.is_users(each.f_code.co_filename)
+    ]
     timer: Any = getattr(thread, "function", None) if isinstance(thread, threading.Timer) else None
     if type(timer) is FunctionType:
         users.append((timer.__code__, timer.__globals__))
     likely = any("torch/distributed/" in each.f_code.co_filename for each in frames)
-    likely = likely or any(_mentions_communication(code, names, set()) for code, names in users)
+    likely = likely or any(_mentions_communication(code, variables, set()) for code, variables in users)
     code = frame.f_code
     asleep = code.co_filename == threading.__file__ and frame.f_locals.get("timeout", 0) is None
     if likely and not asleep:
@@ -129,11 +134,27 @@ def _may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for
     return idle_for < _BENEFIT_OF_DOUBT_SECONDS and (likely or bool((users or timer) and not asleep))
 
 
-def _mentions_communication(code: CodeType, namespace: dict[str, Any], seen: set[int]) -> bool:
-    if id(code) in seen or not _COMMUNICATION.isdisjoint(code.co_names):
-        return id(code) not in seen
+def _mentions_communication(code: CodeType, variables: dict[str, Any], seen: set[int]) -> bool:
+    """In itself, or in the user's functions and methods that it names."""
+    if id(code) in seen:
+        return False
     seen.add(id(code))
-    called = [value for name in code.co_names if type(value := namespace.get(name)) is FunctionType]
+    if any(map(_COMMUNICATION.fullmatch, code.co_names)):
+        return True
+    values = [variables.get(name) for name in (*code.co_names, *code.co_varnames, *code.co_freevars)]
+    values += [each for value in values for each in _attributes(value, code.co_names)]
+    classes = {id(cls): cls for value in values for cls in type(value).__mro__}.values()
+    values += [vars(cls).get(name) for cls in classes for name in (*code.co_names, "__call__", "forward")]
+    called = (function.__code__ for value in values for function in names.functions_in(value))
     inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    inner += [each.__code__ for each in called if sources.is_users(each.__code__.co_filename)]
-    return any(_mentions_communication(each, namespace, seen) for each in inner)
+    inner += [each for each in called if sources.is_users(each.co_filename)]
+    return any(_mentions_communication(each, variables, seen) for each in inner)
+
+
+def _attributes(value: Any, wanted: tuple[str, ...]) -> list[Any]:
+    """Read without running any of the user's code."""
+    try:
+        held = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return []
+    return [held[name] for name in wanted if name in held]

@@ -41,6 +41,23 @@ def _nodes_at(filename: str, line: int) -> Iterator[ast.AST]:
         level = [c for c in children if getattr(c, "lineno", line) <= line <= getattr(c, "end_lineno", line)]
 
 
+def is_in_try(filename: str, line: int) -> bool:
+    tries = (node for node in _nodes_at(filename, line) if isinstance(node, ast.Try) and node.handlers)
+    return any(line < node.handlers[0].lineno for node in tries)
+
+
+def is_clean_up(filename: str, line: int) -> bool:
+    """Whether an exception that is being handled at this line goes on afterwards."""
+    for node in reversed(list(_nodes_at(filename, line))):
+        if isinstance(node, ast.ExceptHandler):
+            return isinstance(node.body[-1], ast.Raise)
+        if isinstance(node, ast.Try) and node.finalbody and line >= node.finalbody[0].lineno:
+            return True
+        if isinstance(node, ast.With) and line < node.body[0].lineno:
+            return True
+    return False
+
+
 def _callee(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 

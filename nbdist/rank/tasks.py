@@ -8,6 +8,7 @@ import dataclasses
 import gc
 import importlib
 import os
+import threading
 import time
 import traceback
 from typing import Any
@@ -21,6 +22,9 @@ from nbdist.records.messages import Checks, Done, Task
 
 
 def serve(rank: Rank) -> None:
+    report = threading.__excepthook__
+    # A background thread that a failure released has nothing to add to the report.
+    threading.excepthook = lambda ended: None if issubclass(ended.exc_type, Released) else report(ended)
     while (task := rank.tasks.get()) is not None:
         done = _run_users_code(rank, task, task.checks) if task.checks else _run(rank, task)
         del task  # with whatever it carried
@@ -95,8 +99,11 @@ def _failed(rank: Rank, task: Task, error: BaseException) -> Done:
     stopped = released or (interrupted if rank.interrupts.delivered else None)
     if isinstance(error, SystemExit) and error.code in (None, 0) and not stopped:
         return Done(task.job, "ok")
+    masked = exceptions.masked_by(released) if released else None
     if task.cell:
-        rank.failure = stopped or error
+        rank.failure = masked or stopped or error
+    if masked and not (raised := exceptions.record(masked)).is_lost_connection():
+        return Done(task.job, "raised", exception=raised, masked=True)
     if stopped:
         stack = stacks.as_stack(stacks.visible(traceback.walk_tb(stopped.__traceback__)))
         return Done(task.job, "released" if released else "interrupted", stack=stack)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import logging
 import os
 import sys
 from typing import Any
@@ -80,6 +81,12 @@ def follow_kernel(rank: Rank, changes: Surroundings) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if changes.default_dtype:
+        torch.set_default_dtype(getattr(torch, changes.default_dtype.removeprefix("torch.")))
+    if changes.logging:
+        with contextlib.suppress(ValueError):  # a format of another style
+            logging.basicConfig(format=changes.logging[1])
+        logging.root.setLevel(changes.logging[0])
     for module in changes.submodules:
         with contextlib.suppress(ImportError):  # the cell that needs it will say so
             importlib.import_module(module)

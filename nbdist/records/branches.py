@@ -28,5 +28,5 @@ class Parting:
     source: str
     counts: tuple[int, ...]  # by rank
     file: str = ""
-    kind: str = "arm"
+    kind: str = "arm"  # its bearing on the calls: jump, loop, arm, decision, lag or harmless
     condition: str = ""

@@ -28,6 +28,7 @@ class Suspicion:
     kind: str  # identity_mismatch, strided_tensor or non_finite
     call: Call
     detail: str = ""
+    keys: frozenset[str] = frozenset()  # every dictionary key that its line passed in this cell
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,19 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """How often a cell made one kind of call from one stack of the user's lines."""
+
+    lines: tuple[tuple[str, int], ...]
+    primitive: str
+    group_name: str
+    group: tuple[int, ...]
+    count: int
+    first: int = 0  # the serial of the first
+    is_open: bool = False  # the last was never agreed
+
+
+@dataclass(frozen=True)
 class Evidence:
     """Collected after a failure, once the user's frames have unwound."""
 
@@ -50,8 +64,10 @@ class Evidence:
     recent: tuple[Call, ...] = ()
     branches: dict[int, Branch] = field(default_factory=dict)
     taken: dict[int, int] = field(default_factory=dict)  # by branch key
-    calls_by_line: dict[tuple[str, int], int] = field(default_factory=dict)  # at any depth of the stack
+    tallies: tuple[Tally, ...] = ()
     unused_parameters: tuple[str, ...] = ()
     groups: frozenset[str] = frozenset()
     spoiled_groups: frozenset[str] = frozenset()  # their backends hold unanswered calls
     group_count: int = 0
+    buffer_syncs: tuple[bool, ...] = ()  # for each DDP model, whether its next forward broadcasts buffers
+    mid_step: bool = False  # a model was stopped inside forward or backward

@@ -70,6 +70,7 @@ class Cell:
     code: str  # plain Python, each line where the editor has it
     timed: bool = False  # began with %%time
     autoreload: dict[str, Any] | None = None
+    flags: int = 0  # of the `__future__` imports in force
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Surroundings:
     path: tuple[str, ...] = ()
     environment: tuple[tuple[str, str | None], ...] = ()
     submodules: tuple[str, ...] = ()  # `import a.b` binds only `a`
+    default_dtype: str | None = None
+    logging: tuple[int, str] | None = None  # the root logger's level and format
 
 
 @dataclass(frozen=True)
@@ -191,6 +194,7 @@ class Done:
     value: Any = None
     exception: Raised | None = None
     stack: Stack = ()  # where it was released or interrupted
+    masked: bool = False  # the exception was on its way out when clean-up code made a collective
     open_calls: bool = False  # it left an asynchronous collective unanswered
     summary: Summary = field(default_factory=Summary)
 

@@ -51,7 +51,10 @@ def _finding(finding: Finding, report: Outcome) -> str:
         closing = [finding.hint]
     elif finding.lines:
         ran = [each.rank for each in report.ranks if each.state != "idle"]
-        others = [f"  line {each.line}: {each.source}  ({tables.tally(each, ran)})" for each in finding.lines[1:3]]
+        others = [
+            f"  {each.file}, line {each.line}: {each.source}  ({tables.tally(each, ran)})"
+            for each in finding.lines[1:3]
+        ]
         return "\n".join([blocks[0], finding.message, *(["Also unequal:", *others] if others else [])])
     elif table := tables.call_table(finding):
         shown = columns([table.columns, *(row.cells for row in table.rows[:MOST_ROWS])])

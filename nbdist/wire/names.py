@@ -84,6 +84,7 @@ def _events(node: ast.AST, local: frozenset[str]) -> Iterator[tuple[str, str]]:
         body = node.body if isinstance(node.body, list) else [node.body]
         children = [child for child in children if child not in body]
     elif isinstance(node, _COMPREHENSIONS):
+        yield from _events(node.generators[0].iter, local)  # evaluated outside the comprehension's scope
         targets = (name for loop in node.generators for name in ast.walk(loop.target))
         local |= {name.id for name in targets if isinstance(name, ast.Name)}
     elif isinstance(node, ast.ExceptHandler) and node.name:

@@ -1,30 +1,37 @@
 """Values between the notebook's namespace and a rank's.
 
 cloudpickle, with four changes. A notebook function reads the globals of the side that it lands on instead
-of a frozen copy. A class goes back to the side that defined it by reference. Tensor data travels beside
-the pickle, from the CPU. A parameter that the rank already holds is not duplicated, so that an optimizer
-sent after its model still trains it.
+of a frozen copy. A class that a side already has is left as it is. Tensor data travels beside the pickle,
+from the CPU. A parameter, optimizer or sampler that the rank already holds is not duplicated, so that an
+optimizer sent after its model still trains it.
 """
 
 from __future__ import annotations
 
 import contextvars
+import copyreg
 import ctypes
 import io
+import itertools
+import marshal
 import pickle
 import types
 import weakref
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import torch
 from cloudpickle import cloudpickle as internals
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.wire import names, sources
 
 Namespace = dict[str, Any]
+
+# A copy of one of these would silently cut the tie between two variables.
+_SHARED = (torch.optim.Optimizer, torch.utils.data.Sampler)
 
 
 @dataclass(frozen=True)
@@ -35,13 +42,25 @@ class Parcel:
     reads: frozenset[str] = frozenset()  # the globals that those functions use
 
 
-_landing: contextvars.ContextVar[tuple[Namespace, str]] = contextvars.ContextVar("landing")
-_kernel_classes: weakref.WeakSet[type] = weakref.WeakSet()  # filled on ranks only
-_parameters: weakref.WeakValueDictionary[tuple[int, ...], torch.Tensor] = weakref.WeakValueDictionary()
+@dataclass
+class _Landing:
+    namespace: Namespace
+    rank_device: str  # empty in the kernel
+    reused: set[int] = field(default_factory=set)  # the ids of objects whose state is not to be touched
+
+
+_landing: contextvars.ContextVar[_Landing] = contextvars.ContextVar("landing")
+# The kernel numbers shared objects, since an id comes round again once its object is freed.
+_numbers = WeakIdKeyDictionary()
+_next_number = itertools.count(1)
+# Filled on ranks only.
+_kernel_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_held_versions = WeakIdKeyDictionary()
 
 
 def pack(value: Any, namespace: Namespace, *, replacing: Collection[int] | None = None) -> Parcel:
-    """`replacing` holds the ids of the parameters to send anew; the rank reuses others. None: all."""
+    """`replacing` holds the ids of the shared objects to send anew; the rank reuses others. None: all."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file, buffers, namespace, replacing)
@@ -55,18 +74,21 @@ def unpack(parcel: Parcel, namespace: Namespace, *, rank_device: str | None = No
     for cell in parcel.cells:
         sources.register(cell)
     known = set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS)
-    token = _landing.set((namespace, rank_device or ""))
+    token = _landing.set(_Landing(namespace, rank_device or ""))
     try:
-        return pickle.loads(parcel.body, buffers=parcel.buffers)
+        value = pickle.loads(parcel.body, buffers=parcel.buffers)
     finally:
         _landing.reset(token)
-        if rank_device:
-            _kernel_classes.update(set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS) - known)
+    if rank_device:
+        _kernel_classes.update(set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS) - known)
+    return value
 
 
 def before_fork(namespace: Namespace) -> None:
-    """Give the notebook's classes the ids by which both sides will know them."""
+    """Give the notebook's classes and shared objects the ids by which both sides will know them."""
     values = list(namespace.values())
+    for shared in (each for value in values for each in shared_in(value)):
+        _number(shared)
     classes = [value if issubclass(type(value), type) else type(value) for value in values]
     seen = set()
     while classes:
@@ -77,23 +99,32 @@ def before_fork(namespace: Namespace) -> None:
             classes += [*cls.__bases__, *(v for v in vars(cls).values() if issubclass(type(v), type))]
 
 
-def after_fork(namespace: Namespace) -> None:
+def after_fork() -> None:
     _kernel_classes.update(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS)
-    for value in list(namespace.values()):
-        _parameters.update((_stamp(parameter), parameter) for parameter in parameters_of(value))
+    for shared, number in _numbers.items():
+        _held[number] = shared
+        if type(shared) is torch.nn.Parameter:
+            _held_versions[shared] = _version(shared)
 
 
-def parameters_of(value: Any) -> list[torch.Tensor]:
+def shared_in(value: Any) -> list[Any]:
+    """The shared objects that a variable with this value stands for."""
     if issubclass(type(value), torch.nn.Module) and "_parameters" in vars(value):
         return [p for p in torch.nn.Module.parameters(value) if type(p) is torch.nn.Parameter]
-    return [value] if type(value) is torch.nn.Parameter else []
+    return [value] if type(value) is torch.nn.Parameter or issubclass(type(value), _SHARED) else []
 
 
-def _stamp(parameter: torch.Tensor) -> tuple[int, ...]:
-    """Changes when the kernel's parameter is replaced or written to."""
+def _number(shared: Any) -> int:
+    if shared not in _numbers:
+        _numbers[shared] = next(_next_number)
+    return int(_numbers[shared])
+
+
+def _version(parameter: torch.Tensor) -> tuple[int, ...]:
+    """Changes when the kernel writes to its parameter."""
     if parameter.is_inference() or parameter.layout is not torch.strided:
-        return (id(parameter),)
-    return id(parameter), parameter.data_ptr(), parameter._version
+        return ()
+    return parameter.data_ptr(), parameter._version, parameter.requires_grad
 
 
 class _Globals:
@@ -119,11 +150,26 @@ class _Pickler(cloudpickle.Pickler):
             return _landing_namespace, ()
         if kind is types.FunctionType:
             return self._reduce_function(value)
+        if kind is types.CodeType:  # cloudpickle would drop its file's name; both sides run one Python version
+            return marshal.loads, (marshal.dumps(value),)
         if issubclass(kind, torch.Tensor):
             return self._reduce_tensor(value)
-        if issubclass(kind, type) and kind.__hash__ is type.__hash__ and value in _kernel_classes:
-            return _known_class, (internals._get_or_create_tracker_id(value), value.__qualname__)
-        return super().reducer_override(value)
+        if issubclass(kind, _SHARED):
+            return self._reduce_shared(value)
+        return self._reduce_class(value) if issubclass(kind, type) else super().reducer_override(value)
+
+    def _may_reuse(self, value: Any) -> bool:
+        return self._replacing is not None and id(value) not in self._replacing
+
+    def _reduce_class(self, cls: type) -> Any:
+        if type(cls).__hash__ is type.__hash__ and cls in _kernel_classes:
+            return _known_class, (internals._get_or_create_tracker_id(cls), cls.__qualname__)
+        reduced = super().reducer_override(cls)
+        if self._namespace.get(cls.__name__) is cls and reduced is not NotImplemented:
+            self.reads.add(cls.__name__)  # plain pickle, as in torch.save, looks a class up by its name
+        if reduced is not NotImplemented and reduced[-1] is internals._class_setstate and self._may_reuse(cls):
+            return *reduced[:-1], _set_up_new_class
+        return reduced
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         reduced = super().reducer_override(function)
@@ -135,6 +181,12 @@ class _Pickler(cloudpickle.Pickler):
         self.reads |= names.globals_read(function.__code__)
         make, (code, _, *rest), (attributes, slots), *tail = reduced
         return make, (code, _Globals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+
+    def _reduce_shared(self, value: Any) -> Any:
+        make, arguments, state, *items = (*value.__reduce_ex__(5), None)
+        if make is not vars(copyreg)["__newobj__"] or len(arguments) > 1 or type(state) is not dict or any(items):
+            return NotImplemented
+        return _held_or_new, (type(value), _number(value), self._may_reuse(value)), state, None, None, _set_state
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if hasattr(tensor, "placements") and hasattr(tensor, "to_local"):
@@ -148,16 +200,16 @@ class _Pickler(cloudpickle.Pickler):
         data = data.contiguous()
         memory = (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
         memory.owner = data  # type: ignore[attr-defined]
-        is_parameter = type(tensor) is torch.nn.Parameter
-        reuse = self._replacing is not None and id(tensor) not in self._replacing
-        layout = (tensor.dtype, tuple(tensor.shape), strides, not tensor.is_cpu, tensor.requires_grad)
         buffer = pickle.PickleBuffer(memory) if data.nbytes else b""
-        arguments = (buffer, *layout, _stamp(tensor) if is_parameter else None, reuse)
-        return _make_tensor, arguments, vars(tensor) or None, None, None, _set_attributes
+        layout = (buffer, tensor.dtype, tuple(tensor.shape), strides, not tensor.is_cpu, tensor.requires_grad)
+        if type(tensor) is torch.Tensor:
+            return _make_tensor, layout, vars(tensor) or None, None, None, _set_attributes
+        arguments = (layout, _number(tensor), _version(tensor), self._may_reuse(tensor))
+        return _make_parameter, arguments, vars(tensor) or None, None, None, _set_attributes
 
 
 def _landing_namespace() -> Namespace:
-    return _landing.get()[0]
+    return _landing.get().namespace
 
 
 def _known_class(tracker_id: str, name: str) -> type:
@@ -168,6 +220,27 @@ def _known_class(tracker_id: str, name: str) -> type:
         return _landing_namespace()[name]
 
 
+def _set_up_new_class(cls: type, state: Any) -> None:
+    if cls not in _kernel_classes:
+        internals._class_setstate(cls, state)
+
+
+def _held_or_new(cls: Any, number: int, reuse: bool) -> Any:
+    landing = _landing.get()
+    if reuse and (held := _held.get(number)) is not None:
+        landing.reused.add(id(held))
+        return held
+    made = cls.__new__(cls)
+    if landing.rank_device:
+        _held[number] = made
+    return made
+
+
+def _set_state(shared: Any, state: dict[str, Any]) -> None:
+    if id(shared) not in _landing.get().reused:
+        getattr(shared, "__setstate__", vars(shared).update)(state)
+
+
 def _make_tensor(
     buffer: Any,
     dtype: torch.dtype,
@@ -175,22 +248,27 @@ def _make_tensor(
     strides: tuple[int, ...],
     accelerated: bool,
     requires_grad: bool,
-    stamp: tuple[int, ...] | None,
-    reuse: bool,
 ) -> torch.Tensor:
-    rank_device = _landing.get()[1]
-    if stamp and reuse and (held := _parameters.get(stamp)) is not None:
-        return held
     # Copied, because storage on a borrowed buffer cannot be resized, as FSDP and DeepSpeed do.
-    device = rank_device if accelerated and rank_device else "cpu"
+    device = (accelerated and _landing.get().rank_device) or "cpu"
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if tensor.numel():
         tensor.copy_(torch.frombuffer(buffer, dtype=dtype).view(shape))
-    if stamp is None:
-        return tensor.requires_grad_(requires_grad)
-    parameter = torch.nn.Parameter(tensor, requires_grad)
-    if rank_device:
-        _parameters[stamp] = parameter
+    return tensor.requires_grad_(requires_grad)
+
+
+def _make_parameter(layout: tuple[Any, ...], number: int, version: tuple[int, ...], reuse: bool) -> torch.Tensor:
+    parameter = _held.get(number) if reuse else None
+    if parameter is not None and _held_versions.get(parameter) == version:
+        return parameter
+    data = _make_tensor(*layout)
+    if parameter is None:
+        parameter = torch.nn.Parameter(data, data.requires_grad)
+    else:  # the kernel has written to it since, and the latest wins
+        parameter.data = data.detach().to(parameter.device)
+        parameter.requires_grad_(data.requires_grad)
+    if _landing.get().rank_device:
+        _held[number], _held_versions[parameter] = parameter, version
     return parameter
 
 

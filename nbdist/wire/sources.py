@@ -17,9 +17,10 @@ MOST_FRAMES = 200
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_DEBUGGER = {_STANDARD_LIBRARY + name for name in ("bdb.py", "pdb.py")}
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
 _INSTALLED = re.compile(r"[/\\]((site|dist)-packages|torchinductor_[^/\\]*|transformers_modules)[/\\]")
-_CELL = re.compile(r"<(distributed|ipython-input)-")
+_CELL = re.compile(r"<(distributed |ipython-input-)")
 # Libraries even when they are installed from a checkout.
 _FRAMEWORKS = ("torch", "accelerate", "deepspeed", "transformers", "lightning", "IPython")
 
@@ -92,7 +93,7 @@ def visible(filenames: Sequence[str]) -> list[int]:
     kept: list[int] = []
     seen_user = inside = False
     for index, filename in enumerate(filenames):
-        if is_ours(filename):
+        if is_ours(filename) or filename in _DEBUGGER:
             if filename.endswith("rank/tasks.py"):
                 kept, seen_user = [], False
             inside = bool(kept)

@@ -292,7 +292,9 @@ class CellJob(Job):
         twins = frozenset(key for key in spoiled if all(r in found and key in found[r].groups for r in _members(key)))
         crew.generation += 1
         count = max((each.group_count for each in found.values()), default=0)
-        renewal = dict.fromkeys(crew.alive, (crew.generation, twins, count))
+        mid_step = any(each.mid_step for each in found.values())
+        unequal_syncs = len({each.buffer_syncs for each in found.values()}) > 1
+        renewal = dict.fromkeys(crew.alive, (crew.generation, twins, count, mid_step, unequal_syncs))
         self._values(self._ask_all("recovery:recover", renewal, meanwhile))
 
     def _values(self, replies: dict[int, messages.Done]) -> dict[int, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import linecache
 import re
 import warnings
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from nbdist.errors import UsageError
 from nbdist.records.messages import Cell
 from nbdist.wire import names, sources
+from nbdist.world import host
 
 _numbers = itertools.count(1)
 
@@ -30,11 +32,14 @@ def prepare(text: str, label: str | None = None, first_line: int = 1) -> Prepare
     assert blank
     # %%time is done by hand, because IPython's would hide the cell's lines in a string.
     code = "\n" * (first_line - 1 + blank.group().count("\n")) + _as_python(text[blank.end() :])
-    filename = f"<distributed-{number}>"
+    filename = f"<distributed {label}>"  # warnings and pdb show it
+    if filename in linecache.cache:
+        filename = f"<distributed {label}, run {number}>"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the ranks will give them
-            usage = names.usage_of(ast.parse(code, filename))
+            tree = ast.parse(code, filename)
+            usage = names.usage_of(tree)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line = getattr(error, "lineno", None) or first_line
         shown = "".join(code.split("\n")[line - 1 : line]).strip()[:200]
@@ -43,7 +48,9 @@ def prepare(text: str, label: str | None = None, first_line: int = 1) -> Prepare
             f"{type(error).__name__} in {label}, line {line}: {problem}\n    {shown}\nNothing was run."
         ) from None
     sources.register(sources.Source(filename, label, code))
-    return Prepared(Cell(filename, label, code, timed=bool(blank.group(1))), usage)
+    futures = (each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__")
+    lazy = any(alias.name == "annotations" for each in futures for alias in each.names)
+    return Prepared(Cell(filename, label, code, bool(blank.group(1)), flags=host.LAZY_ANNOTATIONS * lazy), usage)
 
 
 def _as_python(text: str) -> str:

@@ -15,11 +15,12 @@ from nbdist.world.job import Job
 _GATHERING_SECONDS = 1.0
 _CONTINUE = ("c", "cont", "continue")
 _QUIT = ("q", "quit", "exit", "EOF")
+_RESUMES = re.compile(r"(all\s+)?(n|next|s|step|r|return|unt|until|j|jump)(\s+\d+)?")
 _NOBODY = "Nobody can answer a {} here, as under nbconvert or papermill. Remove it, or run this interactively."
 _HELP = """Across ranks:
   rank N    send commands to rank N
   ranks     show where each rank is
-  all CMD   run CMD on every stopped rank, and merge equal answers
+  all CMD   run CMD on every stopped rank, and merge equal answers: `all p x`, `all b 12`
   c, q      continue every stopped rank; leave the debugger and end the cell
 """
 
@@ -77,6 +78,8 @@ class Debugger:
                 self._job.answer(rank, "continue")
         elif line in _QUIT:
             self._quit()
+        elif not isinstance(self._job, CellJob) and _RESUMES.fullmatch(line):
+            self._console.say("These frames have finished, so they cannot be stepped. Use q to leave.\n")
         elif line == "ranks":
             self._list_ranks()
         elif re.fullmatch(r"rank\s+\d+", line):
@@ -94,11 +97,15 @@ class Debugger:
             self._job.answer(rank, command)
         self._wait_for(ranks, None)
         self._show_answers(ranks)
-        for row in self._rows():
-            if row.rank in ranks and row.state == "waiting":
+        for row in (row for row in self._rows() if row.rank in ranks):
+            if row.state == "waiting" and row.waiting_for:
                 peers = name_ranks(row.waiting_for, "has", "have")
                 self._console.say(
                     f"Rank {row.rank} waits in {row.purpose}, which {peers} not reached. Step there too, or use c.\n"
+                )
+            elif row.state in ("waiting", "running") and self._stopped():
+                self._console.say(
+                    f"Rank {row.rank} is held by a call that its peers have not matched. Use c to go on.\n"
                 )
 
     def _wait_for(self, ranks: Collection[int], seconds: float | None) -> None:
@@ -114,12 +121,19 @@ class Debugger:
         self._pump(0)
 
     def _held(self) -> set[int]:
+        """The ranks that cannot move until the user acts."""
         rows = self._rows()
-        held = {row.rank for row in rows if row.state not in ("running", "waiting")}
+        moving = {row.rank for row in rows if row.state == "running" and not self._may_wait_unseen(row.rank)}
         waiting = [row for row in rows if row.state == "waiting"]
-        while newly := {row.rank for row in waiting if held.intersection(row.waiting_for)} - held:
-            held |= newly
-        return held
+        while newly := {row.rank for row in waiting if row.waiting_for and moving >= set(row.waiting_for)} - moving:
+            moving |= newly
+        return {row.rank for row in rows} - moving
+
+    def _may_wait_unseen(self, rank: int) -> bool:
+        """On the future of a collective that a stopped rank has not reached."""
+        status = self._job.statuses.get(rank) if isinstance(self._job, CellJob) else None
+        waits = (wait for wait in status.waits if not wait.call.is_point_to_point) if status else ()
+        return any(wait.seconds > 1 and set(wait.missing) & set(self._stopped()) for wait in waits)
 
     def _rows(self) -> tuple[LiveRank, ...]:
         return self._job.live().ranks if isinstance(self._job, CellJob) else ()

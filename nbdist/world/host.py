@@ -1,10 +1,14 @@
 """What a world needs to know of the program around it, whether that is IPython or a script."""
 
 from __future__ import annotations
+import __future__
 
 import linecache
 import sys
 from typing import Any
+
+LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+_DISTRIBUTED = ("get_ipython().run_cell_magic('distributed'", "get_ipython().run_cell_magic('rank'")
 
 
 def shell() -> Any:
@@ -33,4 +37,5 @@ def autoreload() -> dict[str, Any] | None:
     return {name: getattr(reloader, name) for name in ("enabled", "check_all", "modules", "skip_modules")}
 
 
-_DISTRIBUTED = ("get_ipython().run_cell_magic('distributed'", "get_ipython().run_cell_magic('rank'")
+def future_flags() -> int:
+    return shell().compile.flags & LAZY_ANNOTATIONS if shell() else 0

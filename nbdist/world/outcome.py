@@ -26,8 +26,12 @@ def report_of(job: CellJob) -> Report:
     if job.cause:
         raised = [rank for rank in job.done if ranks[rank].exception]
         cause = "crash" if crashed and job.cause == "exception" else job.cause
+        statuses = job.snapshot
+        if cause in ("refusal", "hang") and (masked := [rank for rank in raised if job.done[rank].masked]):
+            # Their calls were only clean-up after the real fault.
+            cause, statuses = "exception", {rank: each for rank, each in statuses.items() if rank not in masked}
         findings = verdict.explain(
-            verdict.Failure(cause, ranks, job.snapshot, job.gone, crashed, raised, job.evidence, job.limit)
+            verdict.Failure(cause, ranks, statuses, job.gone, crashed, raised, job.evidence, job.limit)
         )
     findings += silent.explain(summaries)
     if not job.cause:

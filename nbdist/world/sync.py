@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+import torch
 
 from nbdist.errors import UsageError
 from nbdist.records.messages import Surroundings
@@ -30,25 +34,36 @@ class Sync:
         self._seen: dict[str, Any] = {}
         self._stale: dict[str, frozenset[int]] = {}
         self._assigned: dict[str, frozenset[int]] = {}  # where a rank's own value stands
+        self._bound: dict[str, bool] = {}
         self._delivered: set[str] = set()
         # What functions on the ranks read. Any cell may call them, through any object.
         self._latent: set[str] = set()
         self._inherited_code: list[Any] = []
         self._directory, self._path, self._environment = _directory(), set(sys.path), dict(os.environ)
         self._submodules: set[str] = set()
+        self._dtype = str(torch.get_default_dtype())
+        self._logs = _logging_set_up() if forked else None
         self.refresh()
         if forked:
             self._stale.clear()
             self._delivered.update(self._seen)
             self._inherited_code = [f.__code__ for value in self._seen.values() for f in self._functions(value)]
 
-    def refresh(self, rebound: Collection[str] = (), exempt: Collection[str] = ()) -> None:
-        """Notice the kernel's assignments. `rebound` names count even if they hold the same object."""
+    def note_bound(self, bound: Iterable[str], pulled: bool) -> None:
+        """These count as assigned in the kernel even if they hold the same object, unless they were `pulled`."""
+        self._bound.update(dict.fromkeys(bound, pulled))
+
+    def assigned_on_ranks(self) -> set[str]:
+        return {name for name, ranks in self._assigned.items() if ranks}
+
+    def refresh(self) -> None:
+        """Notice the kernel's assignments."""
+        bound, self._bound = self._bound, {}
         now = {name: value for name, value in list(self._namespace.items()) if names.is_variable(name)}
         for name, value in now.items():
-            if name in exempt or name in names.RANK_NAMES or type(value) is Pulled:
+            if bound.get(name) or name in names.RANK_NAMES or type(value) is Pulled:
                 self._stale.pop(name, None)
-            elif name in rebound or self._seen.get(name, _ABSENT) is not value:
+            elif name in bound or self._seen.get(name, _ABSENT) is not value:
                 self._stale[name] = self._everyone
         self._stale = {name: ranks for name, ranks in self._stale.items() if name in now and ranks}
         self._seen = now
@@ -61,7 +76,7 @@ class Sync:
 
     def surroundings(self, history: str) -> Surroundings | None:
         """What has changed since the last call."""
-        directory, environment = _directory(), dict(os.environ)
+        directory, environment, dtype = _directory(), dict(os.environ), str(torch.get_default_dtype())
         changed = {name for name, _ in environment.items() ^ self._environment.items()}
         imported = re.findall(r"^\s*import\s+([\w., ]+)", history, re.MULTILINE)
         dotted = {name for line in imported for name in re.findall(r"\w+(?:\.\w+)+", line) if name in sys.modules}
@@ -70,9 +85,12 @@ class Sync:
             tuple(entry for entry in sys.path if entry not in self._path),
             tuple((name, environment.get(name)) for name in changed),
             tuple(sorted(dotted - self._submodules)),
+            dtype if dtype != self._dtype else None,
+            logs if (logs := _logging_set_up()) != self._logs else None,
         )
         self._directory, self._path, self._environment = directory, set(sys.path), environment
         self._submodules |= dotted
+        self._dtype, self._logs = dtype, logs
         return None if changes == Surroundings() else changes
 
     def bring_up_to_date(self, usage: names.Usage, ranks: Collection[int], send: Send) -> list[str]:
@@ -85,10 +103,10 @@ class Sync:
         while self._inherited_code:
             self._latent |= names.globals_read(self._inherited_code.pop())
         needed = self._with_functions_globals(usage.needs)
-        # A name that the cell is sure to bind before anything could read it need not travel.
-        rebinds = usage.binds - usage.needs - needed - (self._latent - usage.in_functions)
+        # A cell that names nothing of the user's can reach none of their functions.
+        reaches = bool((usage.needs | usage.may_read | usage.in_functions) - {*vars(builtins), *names.RANK_NAMES})
         notices, tried = [], set[str]()
-        while wanted := sorted((needed | usage.may_read | self._latent - rebinds) & stale - tried):
+        while wanted := sorted((needed | usage.may_read | (self._latent if reaches else set())) & stale - tried):
             tried.update(wanted)
             notices += self._send(wanted, needed, ranks, send)
         return notices
@@ -104,7 +122,7 @@ class Sync:
         targets = {name: tuple(self._stale[name].intersection(ranks)) for name in wanted}
         replaced = {name: self._assigned.get(name, frozenset()).intersection(targets[name]) for name in wanted}
         values = {name: self._seen[name] for name in wanted}
-        renewed = {id(p) for name in wanted if name in self._delivered for p in pickling.parameters_of(values[name])}
+        renewed = {id(p) for name in wanted if name in self._delivered for p in pickling.shared_in(values[name])}
         notices = []
         # Together if possible, so that values which share objects still do.
         for name in wanted if self._attempt(values, targets, renewed, send) else ():
@@ -165,6 +183,12 @@ class Sync:
             pending += reads - found
             found |= reads
         return found
+
+
+def _logging_set_up() -> tuple[int, str] | None:
+    """What `logging.basicConfig` leaves: the root's level, and the format of its console handler."""
+    consoles = (each for each in logging.root.handlers if type(each) is logging.StreamHandler and each.formatter)
+    return next(((logging.root.level, str(vars(each.formatter).get("_fmt"))) for each in consoles), None)
 
 
 def _directory() -> str | None:

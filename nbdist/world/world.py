@@ -56,7 +56,7 @@ class World:
         self._crew = Crew(len(self._plan.devices), settings.log_dir)
         self._driver = Driver(self._crew, console)
         self._job: Job | None = None
-        self._cells = 0
+        self._cells = self._flags = 0
         self._names: dict[int, tuple[str, ...]] = {}  # each rank's variables, for completion
         self._failure: Report | None = None  # while the ranks still hold its frames
         self._last_failure: Report | None = None
@@ -164,7 +164,8 @@ class World:
         with self._turn():
             chosen = self._select(ranks)
             self._update(prepared.usage, chosen)
-            cell = dataclasses.replace(prepared.cell, autoreload=host.autoreload())
+            self._flags |= prepared.cell.flags | host.future_flags()
+            cell = dataclasses.replace(prepared.cell, autoreload=host.autoreload(), flags=self._flags)
             job = self._execute("execute:cell", (cell,), chosen, settings)
             assert job.report
             return job.report

@@ -28,9 +28,10 @@ def prepare(on_cpu: bool) -> None:
 def recover() -> list[str]:
     """Let models that a failure stopped in mid-step train on. Returns what could not be done."""
     problems = []
-    for name, repair in (("DDP", ddp.recover), ("FSDP", fsdp.recover)):
+    repairs = {"DDP": ddp, "FSDP": fsdp, "Accelerate": accelerate, "A pipeline schedule": torch_distributed}
+    for name, adapter in repairs.items():
         try:
-            repair()
+            adapter.recover()
         except Exception as error:
-            problems.append(f"A {name} model could not be reset ({error}). Wrap it again before training.")
+            problems.append(f"{name} could not be reset ({error}). Wrap the model again before training.")
     return problems

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from types import FrameType
 from typing import Any
 
 from nbdist.rank.frameworks.site import Explainers, Site, during
 from nbdist.rank.imports import when_imported
+
+_accelerators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _in_mapping(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
@@ -32,6 +36,24 @@ def prepare(on_cpu: bool) -> None:
             _count_cpu_ranks(state.PartialState)
 
     when_imported("accelerate.state", adapt)
+    when_imported("accelerate.accelerator", _track_accelerators)
+
+
+def _track_accelerators(module: Any) -> None:
+    construct = module.Accelerator.__init__
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        _accelerators.add(self)
+
+    module.Accelerator.__init__ = __init__
+
+
+def recover() -> None:
+    """The count of accumulated batches decides which backward syncs, and a failure leaves it unequal."""
+    for accelerator in _accelerators:
+        accelerator.step = 0
 
 
 def _count_cpu_ranks(partial_state: Any) -> None:

@@ -120,6 +120,8 @@ def _unfinished_step(model: Any) -> str:
         model.reducer._check_reducer_finalized()
     except RuntimeError as error:
         return str(error)
+    except AttributeError:  # this torch cannot be asked
+        pass
     return ""
 
 
@@ -144,14 +146,38 @@ def non_finite_gradients() -> tuple[str, ...]:
     return tuple(f"{name}.grad" for name, grad in graded if not bool(grad.isfinite().all()))
 
 
+def is_any_mid_step() -> bool:
+    return any(map(_is_mid_step, _ready_models()))
+
+
+def buffer_syncs() -> tuple[bool, ...]:
+    return tuple(model.require_forward_param_sync for model in _ready_models())
+
+
+def agree_on_buffer_sync() -> None:
+    """Whether the next forward broadcasts buffers depends on the last, which only some ranks may have run."""
+    for model in _ready_models():
+        model.require_forward_param_sync = True
+
+
 def recover() -> None:
     """Every rank does the same, so that all agree again on the collectives that a step makes."""
     for model in _ready_models():
         model.reducer._reset_state()
         model._has_rebuilt_buckets = False
-        model.require_forward_param_sync = True
         if model.static_graph:
             _record_graph_again(model)
+        for _, state in model._comm_hooks:
+            if type(state).__name__ == "PowerSGDState":
+                _restart_power_sgd(state)
+
+
+def _restart_power_sgd(state: Any) -> None:
+    """Its count decides what a step sends, and its memories belong to buckets that will be rebuilt."""
+    state.iter = 0
+    state.rng.seed(0)
+    for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+        memory.clear()
 
 
 def _record_graph_again(model: Any) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from nbdist.rank.frameworks.site import Site
@@ -11,12 +12,16 @@ from nbdist.rank.gate.groups import Group
 from nbdist.rank.gate.signatures import Signature
 from nbdist.rank.syntax import argument_names
 from nbdist.records.calls import Call
-from nbdist.records.evidence import Suspicion
+from nbdist.records.evidence import Suspicion, Tally
 from nbdist.records.frames import Frame
 from nbdist.wire import sources
 
 HISTORY = 2000
 _MOST_SUSPICIONS = 16  # of each kind in a cell
+_MOST_STACKS = 20_000
+_MOST_KEYS = 1000
+
+Lines = tuple[tuple[str, int], ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +57,8 @@ class Ledger:
         self.cell, self.count = cell, 0
         self.lost_to: dict[int, float] = {}
         self.origins: set[str] = set()
-        self._by_stack: dict[tuple[tuple[str, int], ...], int] = {}
+        self._tallies: dict[tuple[Lines, Group, str], list[int]] = {}  # the count, and the first serial
+        self._keys: dict[Lines, set[str]] = {}
         self._suspicions: dict[str, dict[object, tuple[Entry, str]]] = {}
 
     def record(self, entry: Entry, counter: int) -> None:
@@ -63,8 +69,12 @@ class Ledger:
         self.count += 1
         self.history.append(entry)
         self.origins.add(entry.site.origin)
-        if len(self._by_stack) < 50_000 or lines in self._by_stack:
-            self._by_stack[lines] = self._by_stack.get(lines, 0) + 1
+        if tally := self._tallies.get(place := (lines, group, entry.signature.arguments.primitive)):
+            tally[0] += 1
+        elif len(self._tallies) < _MOST_STACKS:
+            self._tallies[place] = [1, entry.serial]
+        if entry.site.origin == "key" and len(keys := self._keys.setdefault(lines, set())) < _MOST_KEYS:
+            keys.update(entry.site.identity)
 
     def suspect(self, kind: str, cause: object, entry: Entry, detail: str = "") -> None:
         causes = self._suspicions.setdefault(kind, {})
@@ -76,14 +86,19 @@ class Ledger:
 
     def suspicions(self) -> tuple[Suspicion, ...]:
         found = [(kind, *each) for kind, causes in self._suspicions.items() for each in causes.values()]
-        return tuple(Suspicion(kind, self.call(entry), detail) for kind, entry, detail in found)
+        return tuple(
+            Suspicion(kind, self.call(entry), detail, frozenset(self._keys.get(entry.site.lines, ())))
+            for kind, entry, detail in found
+        )
 
-    def calls_by_line(self) -> dict[tuple[str, int], int]:
-        counts: Counter[tuple[str, int]] = Counter()
-        for lines, count in list(self._by_stack.items()):
-            for filename, line in set(lines):
-                counts[sources.label(filename), line] += count
-        return dict(counts)
+    def tallies(self, open_calls: Collection[Call]) -> tuple[Tally, ...]:
+        unanswered = {(call.primitive, tuple((f.file, f.line) for f in reversed(call.stack))) for call in open_calls}
+        found = []
+        for (lines, group, primitive), (count, first) in list(self._tallies.items()):
+            shown = tuple((sources.label(filename), line) for filename, line in lines)
+            is_open = (primitive, shown) in unanswered
+            found.append(Tally(shown, primitive, group.name, group.ranks, count, first, is_open))
+        return tuple(found)
 
     def calls(self, most: int = HISTORY) -> tuple[Call, ...]:
         """The latest calls, oldest first, across cells and failures."""

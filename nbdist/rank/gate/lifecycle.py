@@ -19,6 +19,7 @@ class DefaultGroup:
     def __init__(self, groups: Groups, interceptor: Interceptor, namespace: dict[str, Any]) -> None:
         self._group: Any = dist.group.WORLD
         self._groups, self._interceptor = groups, interceptor
+        self._first_timeout = getattr(groups.of(self._group), "timeout", None)
         self._init_signature = inspect.signature(dist.init_process_group)
         destroy, batch = dist.destroy_process_group, dist.batch_isend_irecv
 
@@ -28,6 +29,7 @@ class DefaultGroup:
         def destroy_process_group(group: Any = None) -> None:
             if group is None or group is self._group:
                 torch_private.set_default_group(None)  # only hidden, so that users' models stay valid
+                self._set_timeout(None)
             else:
                 destroy(group)
 
@@ -70,6 +72,8 @@ class DefaultGroup:
                     f"Leave {name} out, or start as many ranks as the code expects."
                 )
         self.restore()
-        timeout = given.get("timeout")
-        if isinstance(timeout, datetime.timedelta) and (group := self._groups.of(self._group)):
-            group.timeout = timeout.total_seconds()
+        self._set_timeout(given.get("timeout"))
+
+    def _set_timeout(self, timeout: Any) -> None:
+        if group := self._groups.of(self._group):
+            group.timeout = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else self._first_timeout

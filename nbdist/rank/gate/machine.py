@@ -110,6 +110,8 @@ class Gate:
 
     def wait(self, ticket: Ticket, patience: float | None = None) -> bool:
         """True once the call is launched and agreed; False if `patience` seconds pass first."""
+        if ticket.released and not self.closed:
+            raise RuntimeError("This call was still open when an earlier cell failed, and was dropped. Make it again.")
         try:
             if not ticket.settled:
                 self._wait(ticket, patience)

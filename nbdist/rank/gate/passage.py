@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from nbdist.rank import torch_private
+from nbdist.rank import syntax, torch_private
 from nbdist.rank.gate import work
 from nbdist.rank.gate.ledger import Entry, Ledger
 from nbdist.rank.gate.machine import Gate, Ticket
@@ -35,14 +35,15 @@ class Passage:
         """None when the call has been launched and `ticket.result` is the backend's own."""
         entry: Entry = ticket.note
         self._gate.post(ticket)
+        if not ticket.settled and self._should_time_out_by_itself(ticket):
+            self._run_unanswered(ticket)
+            return None
         if entry.is_transfer and not entry.streamed:
             if blocking:
                 self.wait(ticket, None)
             return self._stand_in(ticket)
         if not (ticket.settled or self._hold(ticket, blocking, coalescing)):
             return self._stand_in(ticket)
-        if ticket.go_ahead:
-            self._partial.add(entry.site.lines[:1])
         if ticket.settled:
             self._conclude(ticket)
         else:
@@ -71,16 +72,31 @@ class Passage:
             if waited > 1e-3 and ticket.main and ticket.last is not None and not ticket.note.is_transfer:
                 self._ledger.lost_to[ticket.last] = self._ledger.lost_to.get(ticket.last, 0.0) + waited
 
+    def _should_time_out_by_itself(self, ticket: Ticket) -> bool:
+        """Code that catches monitored_barrier's error must get it, and only the backend can raise it."""
+        entry: Entry = ticket.note
+        return (
+            entry.signature.arguments.primitive == "monitored_barrier"
+            and any(syntax.is_in_try(filename, line) for filename, line in entry.site.lines)
+            and not (ticket.refused or self._gate.is_queued_behind(ticket))
+        )
+
+    def _run_unanswered(self, ticket: Ticket) -> None:
+        """The call blocks, so it runs outside the gate's lock. It is still compared when its peers arrive."""
+        launch, ticket.launch, ticket.launched = ticket.launch, None, True
+        self._gate.detach(ticket, self._conclude)
+        ticket.result = launch() if launch else None
+
     def _hold(self, ticket: Ticket, blocking: bool, coalescing: bool) -> bool:
         """False: the caller goes on with a stand-in for the call's Work."""
         entry: Entry = ticket.note
         line = entry.site.lines[:1]
+        if entry.signature.arguments.root is not None and not entry.streamed:
+            ticket.has_finished, ticket.go_ahead = _has_finished, line in self._partial
         if coalescing:  # nothing starts until the block ends, so nothing in it may wait
             return not self._gate.let_through(ticket) and self.wait(ticket, None)
         # NCCL's first call on a group or pair creates its communicator, and so blocks in plain torch.
         if blocking or (entry.backend == "nccl" and ticket.lane not in entry.group.connected):
-            if entry.signature.arguments.root is not None and not entry.streamed:
-                ticket.has_finished, ticket.go_ahead = _has_finished, line in self._partial
             return self.wait(ticket, None)
         brief = line in self._impatient or self._gate.is_queued_behind(ticket)
         if self.wait(ticket, min(HOLD_SECONDS, _BRIEF_HOLD_SECONDS) if brief else HOLD_SECONDS):
@@ -95,6 +111,8 @@ class Passage:
             self._gate.detach(ticket, self._conclude)
             raise ticket.error
         if launch := ticket.launch:
+            if entry.signature.arguments.primitive.startswith("reduce_scatter"):
+                launch = _with_inputs_copied(launch)
             ticket.launch = functools.partial(_in_modes, launch, torch.is_inference_mode_enabled())
         on_host = entry.is_transfer and not entry.streamed
         gated = work.GatedWork(ticket, self.wait, transfer=on_host, for_cpp=not entry.site.api)
@@ -114,6 +132,8 @@ class Passage:
         if ticket.released or ticket.error:
             entry.group.spoiled |= ticket.launched
             return
+        if ticket.go_ahead:
+            self._partial.add(entry.site.lines[:1])
         if entry.streamed:
             entry.group.connected.add(ticket.lane)
         if ticket.unlike_identity:
@@ -125,6 +145,16 @@ class Passage:
 
 def _has_finished(ticket: Ticket) -> bool:
     return bool(ticket.error or work.backend_work(ticket.result).is_completed())
+
+
+def _with_inputs_copied(launch: Any) -> Callable[[], Any]:
+    """gloo copies these in the call, and code that was tested on it reuses them at once."""
+
+    def copy(value: Any) -> Any:
+        return [copy(each) for each in value] if isinstance(value, list) else value.detach().clone()
+
+    keys, outputs, inputs, *rest = launch.args
+    return functools.partial(launch.func, keys, outputs, copy(inputs), *rest)
 
 
 def _in_modes(launch: Callable[[], Any], inference: bool) -> Any:

@@ -1,5 +1,6 @@
 """One world through hundreds of faults."""
 
+import itertools
 import random
 import threading
 
@@ -37,17 +38,18 @@ def test_a_hundred_mixed_faults_leave_right_values_and_no_growth():
     with nbdist.World(3, namespace={}, timeout=60) as world:
 
         def suffer(faults):
-            for code, options in faults:
+            for odd, (code, options) in faults:
                 with pytest.raises(nbdist.DistributedError):
-                    world.run(f"odd = {rng.randrange(3)}\n{code}", **options)
+                    world.run(f"odd = {odd}\n{code}", **options)
                 assert world.run(HEALTHY).findings == ()
             # The least of a few looks, since a thread may be on its way out.
             looks = [footprint(world.run("import time; time.sleep(0.1)")) for _ in range(3)]
             return [min(look[index][kind] for look in looks) for index in range(4) for kind in range(3)]
 
-        before = suffer(FAULTS)
-        after = suffer(rng.choices(FAULTS, k=100))
-        assert all(later <= earlier for later, earlier in zip(after, before, strict=True)), (before, after)
+        every = list(itertools.product(range(3), FAULTS))
+        before = suffer(every)  # which starts every thread that is made on first use
+        after = suffer(rng.choices(every, k=100))
+        assert all(later <= earlier for later, earlier in zip(after, before, strict=True)), f"{before}\n{after}"
 
 
 TRAIN = """

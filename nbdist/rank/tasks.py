@@ -43,8 +43,7 @@ def wind_down(rank: Rank) -> None:
 
 def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
     if task.cell and rank.failure is not None:
-        rank.failure = None
-        gc.collect()  # its frames are in cycles, and may hold most of a GPU's memory
+        _let_go_of_failure(rank)
     rank.output.repair()
     rank.default_group.restore()
     rank.groups.begin_cell()
@@ -64,6 +63,20 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
     summary = Summary(ledger.count, ledger.suspicions(), replicas, dict(ledger.lost_to), *variables.changes(rank))
     open_calls = any(t.refused or (t.main and not t.note.is_transfer) for t in tickets)
     return dataclasses.replace(done, summary=summary, open_calls=open_calls)
+
+
+def _let_go_of_failure(rank: Rank) -> None:
+    """Its frames are in cycles, and may hold most of a GPU's memory."""
+
+    def free() -> None:
+        held.clear()
+        gc.collect()
+
+    held, rank.failure = [rank.failure], None
+    # On a thread, since a finaliser may be slow: a DataLoader's waits 5 s for each stuck worker.
+    freeing = threading.Thread(target=free, name="nbdist-free", daemon=True)
+    freeing.start()
+    freeing.join(0.5)
 
 
 def _run(rank: Rank, task: Task) -> Done:

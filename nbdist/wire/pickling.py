@@ -183,7 +183,8 @@ class _Pickler(cloudpickle.Pickler):
         return make, (code, _Globals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
 
     def _reduce_shared(self, value: Any) -> Any:
-        make, arguments, state, *items = (*value.__reduce_ex__(5), None)
+        reduced: list[Any] = [*value.__reduce_ex__(5), None]
+        make, arguments, state, *items = reduced
         if make is not vars(copyreg)["__newobj__"] or len(arguments) > 1 or type(state) is not dict or any(items):
             return NotImplemented
         return _held_or_new, (type(value), _number(value), self._may_reuse(value)), state, None, None, _set_state

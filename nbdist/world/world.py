@@ -212,25 +212,37 @@ class World:
             raise UsageError(
                 "These ranks have been shut down." if self._closed else "A rank cannot drive its own world."
             )
+        try:
+            with on_interrupt(lambda *_: self.interrupt()), self._exclusively():
+                self._await_late_ranks()
+                yield
+        except DistributedError as error:
+            if self._interrupted:  # it must not be lost because the cell failed at the same moment
+                raise KeyboardInterrupt from error
+            raise
+        if self._interrupted:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
         if not self._busy.acquire(blocking=False):
             raise UsageError("The ranks are busy with another request. Wait for it, or interrupt it.")
         try:
             self._interrupted = False
-            with on_interrupt(lambda *_: self.interrupt()):
-                if self._job and not self._job.finished.wait(0.2 * self._job.answered.is_set()):
-                    late = name_ranks(self._job.unfinished or self._crew.alive)
-                    self._console.notice(
-                        f"Waiting for {late} to stop. An interrupt kills it, which loses its variables."
-                    )
-                    self._driver.drive(self._job, self._job.finished)
-                    self._note_variables(self._job)
-                yield
-                if self._interrupted:
-                    raise KeyboardInterrupt
+            yield
         finally:
             if self._job and self._job.finished.is_set():
                 self._job = None  # with the values that it carried
             self._busy.release()
+
+    def _await_late_ranks(self) -> None:
+        """The last request may have been answered while a rank was still stopping."""
+        if job := self._job:
+            if not job.finished.wait(0.2):
+                late = name_ranks(job.unfinished or self._crew.alive)
+                self._console.notice(f"Waiting for {late} to stop. An interrupt kills it, which loses its variables.")
+                self._driver.drive(job, job.finished)
+            self._note_variables(job)
 
     def _select(self, ranks: Ranks) -> tuple[int, ...]:
         dead = self._crew.dead.copy()

@@ -109,3 +109,24 @@ def test_memory_is_flat_over_many_collectives():
         before = rank.memory_info().rss
         world.run(loop.format(100_000))
         assert rank.memory_info().rss - before < 2_000_000
+
+
+def test_reading_a_running_rank_s_stack_never_crashes_it(monkeypatch):
+    """Polls and collections are made thousands of times more frequent than in use."""
+    monkeypatch.setattr("nbdist.world.cell._POLL_SECONDS", 0.0005)
+    code = """
+import gc, threading, time
+gc.set_threshold(1)
+# As a finaliser that waits would, let the cell run on whenever another thread collects.
+gc.callbacks.append(lambda *_: threading.current_thread() is threading.main_thread() or time.sleep(1e-4))
+def descend(depth, *padding):
+    return descend(depth - 1, *padding) if depth else time.sleep(0)
+def other(depth, a=True, b=True, c=True, d=True):
+    return other(depth - 1) if depth else time.sleep(0)
+until = time.monotonic() + 4
+while time.monotonic() < until:
+    descend(30), other(20)
+"""
+    with nbdist.World(1, namespace={}) as world:
+        report = world.run(code)
+    assert (report.status, report.ranks[0].output) == ("ok", "")

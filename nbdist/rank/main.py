@@ -115,7 +115,8 @@ def _dump_stack_at_death(dump: int) -> None:
     os.set_inheritable(dump, False)
     descriptors.keep_private(dump)
     faulthandler.enable(dump, all_threads=True)
-    faulthandler.register(signal.SIGUSR2, dump, all_threads=True)  # works with the GIL held
+    # Works with the GIL held. Only the thread that the signal stops: reading running ones could crash.
+    faulthandler.register(signal.SIGUSR2, dump, all_threads=False)
     faulthandler.register(signal.SIGTERM, dump, all_threads=True, chain=True)
     pid, leave, kill = os.getpid(), os._exit, os.kill
 

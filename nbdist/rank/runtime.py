@@ -131,7 +131,7 @@ class Rank:
     def _send_status(self, job: int, asked: bool, deep: bool) -> None:
         for _ in range(5):
             # The main thread goes on meanwhile, and may resize a dictionary that is being read.
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(Exception):
                 self.send(messages.Polled(job, self.observer.status(deep), asked, deep))
                 return
             time.sleep(0.001)

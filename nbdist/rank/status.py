@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 import threading
 import time
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import psutil
@@ -34,9 +35,22 @@ class Observer:
         self._rank, self._gate, self._ledger = rank, gate, ledger
         self._main = threading.get_ident()
         self._process = psutil.Process()
+        self._reading = threading.Lock()
         self.finished_at: float | None = 0.0  # None while a task runs
 
     def status(self, deep: bool) -> Status:
+        # Before Python 3.12, reading another thread's frames may start a collection, whose finalisers may
+        # let that thread run and free the very frame that is being read. That crashes the process.
+        with self._reading:
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                return self._status(deep)
+            finally:
+                if collecting:
+                    gc.enable()
+
+    def _status(self, deep: bool) -> Status:
         tickets = self._gate.open_tickets()
         frames = sys._current_frames()
         threads = {thread.ident: thread for thread in threading.enumerate()}
@@ -50,14 +64,15 @@ class Observer:
         }
         main_waits = [wait.seconds for wait in waits if wait.main and wait.blocking]
         idle_for = max(main_waits, default=time.monotonic() - (self.finished_at or time.monotonic()))
-        background = any(
+        running = self.finished_at is None and not main_waits
+        background = not running and any(
             _may_communicate(threads.get(ident), frame, idle_for)
             for ident, frame in others.items()
             if ident not in blocked
         )
         return Status(
             self._rank,
-            running=self.finished_at is None and not main_waits,
+            running=running,
             background=background or tickets is None or self._gate.backlogged,
             waits=waits,
             progress=self._gate.progress,
@@ -74,8 +89,8 @@ class Observer:
     def _wait(self, found: OpenTicket, joined: int | None, frames: dict[int, FrameType]) -> Wait:
         ticket = found.ticket
         entry: Entry = ticket.note
-        if not entry.names and not entry.site.purpose and ticket.thread in frames:
-            entry.names = _variables_holding(entry.tensor_ids, frames[ticket.thread])
+        if not entry.names and not entry.site.purpose and found.blocked_thread in frames:
+            entry.names = _variables_holding(entry.tensor_ids, frames[found.blocked_thread])
         blocker = found.blocked_thread
         return Wait(
             self._ledger.call(entry),
@@ -117,16 +132,15 @@ def _joined_thread(frame: FrameType | None) -> int | None:
 def _may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for: float) -> bool:
     """A wrong yes only delays a diagnosis, while a wrong no is a false alarm."""
     frames = list(stacks.frames_from(frame))
-    users = [
-        (each.f_code, {**each.f_globals, **each.f_locals})
-        for each in frames
-        if sources.is_users(each.f_code.co_filename)
-    ]
+    users = [(each.f_code, each.f_globals) for each in frames if sources.is_users(each.f_code.co_filename)]
+    # Not the frames' locals: reading those of a running function is unsafe, and keeps its tensors alive.
+    target = getattr(thread, "_target", None)
+    given = [thread, target.__self__ if type(target) is MethodType else None, *getattr(thread, "_args", ())]
     timer: Any = getattr(thread, "function", None) if isinstance(thread, threading.Timer) else None
     if type(timer) is FunctionType:
         users.append((timer.__code__, timer.__globals__))
     likely = any("torch/distributed/" in each.f_code.co_filename for each in frames)
-    likely = likely or any(_mentions_communication(code, variables, set()) for code, variables in users)
+    likely = likely or any(_mentions_communication(code, variables, given, set()) for code, variables in users)
     code = frame.f_code
     asleep = code.co_filename == threading.__file__ and frame.f_locals.get("timeout", 0) is None
     if likely and not asleep:
@@ -134,21 +148,21 @@ def _may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for
     return idle_for < _BENEFIT_OF_DOUBT_SECONDS and (likely or bool((users or timer) and not asleep))
 
 
-def _mentions_communication(code: CodeType, variables: dict[str, Any], seen: set[int]) -> bool:
+def _mentions_communication(code: CodeType, variables: dict[str, Any], given: list[Any], seen: set[int]) -> bool:
     """In itself, or in the user's functions and methods that it names."""
     if id(code) in seen:
         return False
     seen.add(id(code))
     if any(map(_COMMUNICATION.fullmatch, code.co_names)):
         return True
-    values = [variables.get(name) for name in (*code.co_names, *code.co_varnames, *code.co_freevars)]
+    values = [*given, *(variables.get(name) for name in code.co_names)]
     values += [each for value in values for each in _attributes(value, code.co_names)]
     classes = {id(cls): cls for value in values for cls in type(value).__mro__}.values()
     values += [vars(cls).get(name) for cls in classes for name in (*code.co_names, "__call__", "forward")]
     called = (function.__code__ for value in values for function in names.functions_in(value))
     inner = [each for each in code.co_consts if isinstance(each, CodeType)]
     inner += [each for each in called if sources.is_users(each.co_filename)]
-    return any(_mentions_communication(each, variables, seen) for each in inner)
+    return any(_mentions_communication(each, variables, given, seen) for each in inner)
 
 
 def _attributes(value: Any, wanted: tuple[str, ...]) -> list[Any]:

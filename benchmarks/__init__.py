@@ -1,0 +1,1 @@
+"""nbdist's cost beside the alternatives. `make bench` runs all; `python -m benchmarks NAME...` runs some."""

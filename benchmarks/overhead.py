@@ -1,0 +1,83 @@
+"""What checking adds to collectives and to training steps, beside plain torchrun."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Listener
+
+import nbdist
+from benchmarks import workloads
+from benchmarks.figures import Row, alternate, compare, spread, verdict
+
+Side = Callable[[str], float]
+
+
+@contextlib.contextmanager
+def torchrun(size: int, **environment: str) -> Iterator[Side]:
+    """Plain ranks that wait, idle, to be told a workload's name."""
+    key = secrets.token_hex()
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    environment |= {"BENCHMARK_KEY": key, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    with tempfile.TemporaryDirectory() as folder, Listener(authkey=key.encode(), backlog=size) as listener:
+        # All meet through files, since torchrun's own store would listen on every interface.
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *meeting]
+        script = [workloads.__file__, listener.address, f"file://{folder}/ranks"]
+        agent = subprocess.Popen([*command, "--local-addr=127.0.0.1", *script], env=os.environ | environment)
+        ranks = [listener.accept() for _ in range(size)]
+
+        def run(name: str) -> float:
+            for rank in ranks:
+                rank.send(name)
+            return statistics.mean(rank.recv() for rank in ranks)
+
+        try:
+            yield run
+        finally:
+            for rank in ranks:
+                rank.send("")
+            agent.wait()
+
+
+@contextlib.contextmanager
+def checked(size: int) -> Iterator[Side]:
+    # Spawned, like torchrun's: forked ranks would share pages and allocator state that those do not.
+    with nbdist.World(size, namespace={}, start_method="spawn") as world:
+        yield lambda name: statistics.mean(world.call(getattr(workloads, name)))
+
+
+def _added(slower: list[float], base: list[float]) -> list[float]:
+    return [a - b for a, b in zip(slower, base, strict=True)]
+
+
+def _all_reduce(size: int, ours: Side, plain: Side, rounds: int) -> Row:
+    with torchrun(size, TORCH_DISTRIBUTED_DEBUG="DETAIL") as detail:
+        sides = {"ours": ours, "plain": plain, "detail": detail}
+        times = alternate({name: functools.partial(side, "all_reduce") for name, side in sides.items()}, rounds)
+    figure = compare(_added(times["ours"], times["plain"]), _added(times["detail"], times["plain"]), 1e6, "us", 0.2)
+    return f"Added to a {spread(times['plain'], 1e6, 'us')} all_reduce, {size} ranks, beside DETAIL", figure
+
+
+def measure() -> Iterator[Row]:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with checked(2) as ours, torchrun(2) as plain:
+        yield _all_reduce(2, ours, plain, 21)
+        modes = ("accelerate_reduce", "accelerate_reduce_in_debug_mode")
+        off, on = alternate({name: functools.partial(plain, name) for name in modes}, 7).values()
+        yield "Added by Accelerate's debug mode, 2 ranks", spread(_added(on, off), 1e6, "us")
+        for label, name in (("DDP", "ddp_step"), ("FSDP2", "fsdp_step")):
+            times = alternate({"ours": functools.partial(ours, name), "plain": functools.partial(plain, name)}, 41)
+            ratios = [a / b for a, b in zip(times["ours"], times["plain"], strict=True)]
+            steps = f"{spread(times['ours'], 1e3, 'ms')} beside {spread(times['plain'], 1e3, 'ms')}"
+            yield f"{label} step, beside torchrun", f"{steps}: {verdict(statistics.median(ratios), 1.02)}"
+    for size in (4, 8, 16):
+        with checked(size) as ours, torchrun(size) as plain:
+            yield _all_reduce(size, ours, plain, 7)

@@ -1,0 +1,99 @@
+"""What nbdist costs while nothing happens, over a long run, and at a large size."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+
+import psutil
+
+import nbdist
+from benchmarks.figures import Row, alternate, spread, timed
+from nbdist.diagnosis import verdict
+from nbdist.records.branches import Branch
+from nbdist.records.calls import Call, Wait
+from nbdist.records.evidence import Evidence, Tally
+from nbdist.records.outcome import RankOutcome
+from nbdist.records.status import Status
+
+_LOOP = """
+import time
+def loop():
+    total, started = 0, time.perf_counter()
+    for i in range(1_000_000):
+        if i & 1:
+            total += i
+    return (time.perf_counter() - started) / 1_000_000
+"""
+_FAULTS = {
+    "a shape mismatch": "dist.all_reduce(torch.ones(rank + 1))",
+    "a missing rank": "rank or dist.barrier()",
+    "a deadlock": "dist.recv(torch.ones(1), 1 - rank)",
+    "an exception beside a computing peer": "assert rank\nwhile True: pass",
+}
+
+
+def _share_of_a_core(process: psutil.Process, seconds: float = 10) -> str:
+    before = sum(process.cpu_times()[:2])
+    time.sleep(seconds)
+    return f"{(sum(process.cpu_times()[:2]) - before) / seconds:.1%} of a core"
+
+
+def _fail(world: nbdist.World, code: str) -> None:
+    with contextlib.suppress(nbdist.DistributedError):
+        world.run(code)
+
+
+def _one_rank_missing(size: int) -> verdict.Failure:
+    group = tuple(range(size))
+    calls = [Call(rank, "barrier", group, 9, primitive="barrier", file="cell", line=4) for rank in group]
+    statuses = {rank: Status(rank, False, waits=(Wait(calls[rank], (0,)),) if rank else ()) for rank in group}
+    tallies = [Tally((("cell", 4),), "barrier", "0", group, 8 + waits, is_open=bool(waits)) for waits in (0, 1)]
+    branches = {1: Branch("cell", 3, "continue", "jump", (3, 3), skips=(4, 4))}
+    evidence = {
+        rank: Evidence(branches=branches, taken={1: int(not rank)}, tallies=(tallies[bool(rank)],)) for rank in group
+    }
+    ranks = [RankOutcome(rank, rank, "released") for rank in group]
+    return verdict.Failure("hang", ranks, statuses, {0: "finished"}, evidence=evidence)
+
+
+def measure() -> Iterator[Row]:
+    with nbdist.World(2, namespace={}) as world:
+        rank = psutil.Process(world.run("import time").ranks[0].pid)
+        yield "An idle rank", _share_of_a_core(rank)
+        cell = threading.Thread(target=world.run, args=("time.sleep(13 * rank); dist.barrier()",))
+        with contextlib.redirect_stderr(io.StringIO()):  # the straggler note
+            cell.start()
+            time.sleep(2)
+            share = _share_of_a_core(rank)
+            cell.join()
+        yield "A rank in a long wait", share
+        for name, code in _FAULTS.items():
+            times = [timed(functools.partial(_fail, world, code)) for _ in range(9)]
+            yield f"A whole cell with {name}, to the report", spread(times, 1e3, "ms")
+        sizes = []
+        for count in (100_000, 900_000):
+            world.run(f"x = torch.zeros(1)\nfor _ in range({count}):\n    dist.all_reduce(x)")
+            sizes.append(f"{rank.memory_info().rss / 1e6:.1f} MB")
+        yield "A rank's RSS after 100,000 and 1,000,000 collectives", " and ".join(sizes)
+
+    with nbdist.World(1, namespace={}) as counted, nbdist.World(1, namespace={}, count_branches=False) as plain:
+        for world in (counted, plain):
+            world.run(_LOOP)
+        on, off = alternate(
+            {"on": lambda: counted.pull("loop()")[0], "off": lambda: plain.pull("loop()")[0]}, 9
+        ).values()
+        yield "A tight loop's iteration, branches counted", f"{spread(on, 1e9, 'ns')} beside {spread(off, 1e9, 'ns')}"
+
+    work = {str(size): functools.partial(verdict.explain, _one_rank_missing(size)) for size in (100, 1000)}
+    small, large = alternate({name: functools.partial(timed, each) for name, each in work.items()}, 15).values()
+    growth = statistics.median(large) / statistics.median(small)
+    yield (
+        "Diagnosis of 100 and 1,000 ranks",
+        f"{spread(small, 1e3, 'ms')} and {spread(large, 1e3, 'ms')}: {growth:.1f}x",
+    )

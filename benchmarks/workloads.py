@@ -1,0 +1,84 @@
+"""What both sides run. As a script under torchrun, it runs the workloads that its driver names."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Client
+
+import torch
+import torch.distributed as dist
+
+
+def _median_seconds(step: Callable[[], object], count: int) -> float:
+    dist.barrier()
+    times = []
+    for _ in range(count):
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def all_reduce() -> float:
+    x = torch.zeros(1)
+    return _median_seconds(lambda: dist.all_reduce(x), 1200 // dist.get_world_size())
+
+
+def accelerate_reduce() -> float:
+    return _accelerate_reduce(debug=False)
+
+
+def accelerate_reduce_in_debug_mode() -> float:
+    return _accelerate_reduce(debug=True)
+
+
+def _accelerate_reduce(debug: bool) -> float:
+    from accelerate import PartialState
+    from accelerate.utils import reduce
+
+    PartialState(cpu=True).debug = debug
+    x = torch.zeros(1)
+    return _median_seconds(lambda: reduce(x, "sum"), 300)
+
+
+@functools.cache
+def _transformer(sharded: bool) -> Callable[[], None]:
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    layers = [torch.nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True) for _ in range(4)]
+    net: torch.nn.Module = torch.nn.Sequential(*layers)
+    if sharded:
+        for part in (*layers, net):
+            fully_shard(part)
+    else:
+        net = torch.nn.parallel.DistributedDataParallel(net)
+    optimizer, batch = torch.optim.AdamW(net.parameters()), torch.randn(16, 64, 128)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        net(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def ddp_step() -> float:
+    return _median_seconds(_transformer(False), 5)
+
+
+def fsdp_step() -> float:
+    return _median_seconds(_transformer(True), 5)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", sys.argv[2], rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+    with Client(sys.argv[1], authkey=os.environ["BENCHMARK_KEY"].encode()) as driver:
+        while name := driver.recv():
+            driver.send(globals()[name]())
+    dist.destroy_process_group()

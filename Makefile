@@ -14,7 +14,7 @@ lab: $(VENV)/.with-lab
 	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks/01_first_mismatch.ipynb
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not slow" -n 3 --dist loadfile
 
 test-slow: $(VENV)/.with-slow
 	$(BIN)/pytest -m slow -n 2 --dist loadfile

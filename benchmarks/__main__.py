@@ -6,7 +6,7 @@ import importlib
 import subprocess
 import sys
 
-GROUPS = ("overhead", "interactive", "steady", "views")
+GROUPS = ("overhead", "scaling", "interactive", "steady", "memory", "views")
 
 
 def main(names: list[str]) -> None:

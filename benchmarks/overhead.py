@@ -58,7 +58,7 @@ def _added(slower: list[float], base: list[float]) -> list[float]:
     return [a - b for a, b in zip(slower, base, strict=True)]
 
 
-def _all_reduce(size: int, ours: Side, plain: Side, rounds: int) -> Row:
+def added_to_all_reduce(size: int, ours: Side, plain: Side, rounds: int) -> Row:
     with torchrun(size, TORCH_DISTRIBUTED_DEBUG="DETAIL") as detail:
         sides = {"ours": ours, "plain": plain, "detail": detail}
         times = alternate({name: functools.partial(side, "all_reduce") for name, side in sides.items()}, rounds)
@@ -69,15 +69,12 @@ def _all_reduce(size: int, ours: Side, plain: Side, rounds: int) -> Row:
 def measure() -> Iterator[Row]:
     os.environ["OMP_NUM_THREADS"] = "1"
     with checked(2) as ours, torchrun(2) as plain:
-        yield _all_reduce(2, ours, plain, 21)
+        yield added_to_all_reduce(2, ours, plain, 15)
         modes = ("accelerate_reduce", "accelerate_reduce_in_debug_mode")
         off, on = alternate({name: functools.partial(plain, name) for name in modes}, 7).values()
         yield "Added by Accelerate's debug mode, 2 ranks", spread(_added(on, off), 1e6, "us")
         for label, name in (("DDP", "ddp_step"), ("FSDP2", "fsdp_step")):
-            times = alternate({"ours": functools.partial(ours, name), "plain": functools.partial(plain, name)}, 41)
+            times = alternate({"ours": functools.partial(ours, name), "plain": functools.partial(plain, name)}, 31)
             ratios = [a / b for a, b in zip(times["ours"], times["plain"], strict=True)]
             steps = f"{spread(times['ours'], 1e3, 'ms')} beside {spread(times['plain'], 1e3, 'ms')}"
             yield f"{label} step, beside torchrun", f"{steps}: {verdict(statistics.median(ratios), 1.02)}"
-    for size in (4, 8, 16):
-        with checked(size) as ours, torchrun(size) as plain:
-            yield _all_reduce(size, ours, plain, 7)

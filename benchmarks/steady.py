@@ -76,11 +76,6 @@ def measure() -> Iterator[Row]:
         for name, code in _FAULTS.items():
             times = [timed(functools.partial(_fail, world, code)) for _ in range(9)]
             yield f"A whole cell with {name}, to the report", spread(times, 1e3, "ms")
-        sizes = []
-        for count in (100_000, 900_000):
-            world.run(f"x = torch.zeros(1)\nfor _ in range({count}):\n    dist.all_reduce(x)")
-            sizes.append(f"{rank.memory_info().rss / 1e6:.1f} MB")
-        yield "A rank's RSS after 100,000 and 1,000,000 collectives", " and ".join(sizes)
 
     with nbdist.World(1, namespace={}) as counted, nbdist.World(1, namespace={}, count_branches=False) as plain:
         for world in (counted, plain):

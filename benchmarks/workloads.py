@@ -26,7 +26,7 @@ def _median_seconds(step: Callable[[], object], count: int) -> float:
 
 def all_reduce() -> float:
     x = torch.zeros(1)
-    return _median_seconds(lambda: dist.all_reduce(x), 1200 // dist.get_world_size())
+    return _median_seconds(lambda: dist.all_reduce(x), 2400 // dist.get_world_size() ** 2 + 20)
 
 
 def accelerate_reduce() -> float:
@@ -69,11 +69,11 @@ def _transformer(sharded: bool) -> Callable[[], None]:
 
 
 def ddp_step() -> float:
-    return _median_seconds(_transformer(False), 5)
+    return _median_seconds(_transformer(False), 3)
 
 
 def fsdp_step() -> float:
-    return _median_seconds(_transformer(True), 5)
+    return _median_seconds(_transformer(True), 3)
 
 
 if __name__ == "__main__":

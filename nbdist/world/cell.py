@@ -129,7 +129,7 @@ class CellJob(Job):
             if rank not in self.asked_at:
                 self.asked_at[rank] = now
                 self.crew.send([rank], messages.Poll(self.task.job))
-        brewing = (self._first_seen or self._suspected[0] or now - self.started < _POLL_SECONDS) and not self.prompts
+        brewing = (self._first_seen or self._suspected[0]) and not self.prompts
         self._next_poll = now + (2 * _HURRIED_POLL_SECONDS if brewing or not self.unfinished else _POLL_SECONDS)
 
     def _verdict(self) -> str:

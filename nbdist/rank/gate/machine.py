@@ -11,6 +11,7 @@ peer has said so *without* having posted the call.
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -22,7 +23,8 @@ from typing import Any, Protocol
 from nbdist.records.messages import Post
 
 _CLOSED = 0  # the lane of the post that says so
-_SPIN_SECONDS = 300e-6
+_SPIN_SECONDS = 100e-6
+_LEAST_SLEEP = 1e-3
 _MODULUS = 2**64
 
 
@@ -32,6 +34,8 @@ class Released(BaseException):
 
 class Transport(Protocol):
     backlogged: bool
+    listen: Callable[[], None]  # from now on, a post ends a sleep
+    sleep: Callable[[float], None]
 
     def send(self, peers: Sequence[int], post: Post) -> None: ...
     def receive(self) -> list[tuple[int, Post]]: ...
@@ -217,6 +221,7 @@ class Gate:
             self._blocked[thread], ticket.since = ticket, started
         try:
             while True:
+                self._transport.listen()
                 with self._lock:
                     self._advance(ticket)
                 waited = time.perf_counter() - started
@@ -227,7 +232,8 @@ class Gate:
                 if waited < _SPIN_SECONDS:
                     os.sched_yield()
                 else:
-                    time.sleep(_pause(waited))
+                    left = math.inf if patience is None else patience - waited
+                    self._transport.sleep(min(max(_pause(waited), _LEAST_SLEEP), left))
         finally:
             self._blocked.pop(thread, None)
 
@@ -384,5 +390,5 @@ class Gate:
 
 
 def _pause(waited: float) -> float:
-    """Sleeping adds at most a fiftieth to a wait, and a long one costs next to no CPU."""
+    """With nothing to wake it, a sleeper adds a fiftieth to its wait, and a long one costs next to no CPU."""
     return min(waited / 50, 0.025)

@@ -8,6 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from nbdist.rank.gate import doorbells
 from nbdist.records.messages import Post, Relay
 
 SLOTS = 256
@@ -31,8 +32,12 @@ class Mailbox:
 
     def __init__(self, rank: int, neighbours: Sequence[int], descriptor: int, relay: Callable[[Relay], None]) -> None:
         count, mine = len(neighbours), neighbours.index(rank)
-        os.ftruncate(descriptor, count * count * _RING_BYTES)  # the same size from every rank
-        self._memory = mmap.mmap(descriptor, count * count * _RING_BYTES)
+        rings = count * count * _RING_BYTES
+        os.ftruncate(descriptor, rings + count * doorbells.BYTES)  # the same size from every rank
+        self._memory = mmap.mmap(descriptor, rings + count * doorbells.BYTES)
+        self._bells = doorbells.Doorbells(self._memory, rings, count, mine)
+        self._places = {peer: index for index, peer in enumerate(neighbours)}
+        self.listen, self.sleep = self._bells.listen, self._bells.sleep
         others = [(index, peer) for index, peer in enumerate(neighbours) if peer != rank]
         self._out = {peer: _Ring((mine * count + index) * _RING_BYTES) for index, peer in others}
         self._in = [(peer, _Ring((index * count + mine) * _RING_BYTES)) for index, peer in others]
@@ -49,12 +54,15 @@ class Mailbox:
             elif ring.backlog or not self._write(ring, post):
                 ring.backlog.append(post)
                 self.backlogged = True
+            else:
+                self._bells.ring(self._places[peer])
         if distant:
             self._relay(Relay(self._rank, tuple(distant), post))
 
     def deliver(self, relayed: Relay) -> None:
         """Safe without the gate's lock."""
         self._relayed.append((relayed.sender, relayed.post))
+        self._bells.ring(self._places[self._rank])
 
     def receive(self) -> list[tuple[int, Post]]:
         if self.backlogged:

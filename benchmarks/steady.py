@@ -8,7 +8,9 @@ import io
 import statistics
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -32,16 +34,25 @@ def loop():
 """
 _FAULTS = {
     "a shape mismatch": "dist.all_reduce(torch.ones(rank + 1))",
-    "a missing rank": "rank or dist.barrier()",
+    "a missing rank": "rank or dist.barrier();",
     "a deadlock": "dist.recv(torch.ones(1), 1 - rank)",
     "an exception beside a computing peer": "assert rank\nwhile True: pass",
 }
 
 
 def _share_of_a_core(process: psutil.Process, seconds: float = 10) -> str:
-    before = sum(process.cpu_times()[:2])
+    def used() -> dict[str, float]:
+        """Seconds by thread name, from Linux's scheduler: psutil's are rounded to ticks."""
+        found: Counter[str] = Counter()
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            found[(thread / "comm").read_text()] += int((thread / "schedstat").read_text().split()[0])
+        return {name: nanoseconds / 1e9 for name, nanoseconds in found.items()}
+
+    before = used()
     time.sleep(seconds)
-    return f"{(sum(process.cpu_times()[:2]) - before) / seconds:.1%} of a core"
+    shares = {name: (total - before.get(name, 0)) / seconds for name, total in used().items()}
+    gloo = sum(share for name, share in shares.items() if "gloo" in name)
+    return f"{sum(shares.values()):.2%} of a core, of which gloo's own threads {gloo:.2%}"
 
 
 def _fail(world: nbdist.World, code: str) -> None:
@@ -66,10 +77,10 @@ def measure() -> Iterator[Row]:
     with nbdist.World(2, namespace={}) as world:
         rank = psutil.Process(world.run("import time").ranks[0].pid)
         yield "An idle rank", _share_of_a_core(rank)
-        cell = threading.Thread(target=world.run, args=("time.sleep(13 * rank); dist.barrier()",))
+        cell = threading.Thread(target=world.run, args=("time.sleep(24 * rank); dist.barrier()",))
         with contextlib.redirect_stderr(io.StringIO()):  # the straggler note
             cell.start()
-            time.sleep(2)
+            time.sleep(13)
             share = _share_of_a_core(rank)
             cell.join()
         yield "A rank in a long wait", share

@@ -26,6 +26,7 @@ from nbdist.world.crew import Crew
 from nbdist.world.job import GRACE_SECONDS, Job
 
 _POLL_SECONDS = 0.2
+_LONG_CELL_SECONDS = 2.0  # from then on, polls come half as often
 _HURRIED_POLL_SECONDS = 0.02
 _STEADY_SECONDS = 0.15  # a hang must look the same in two polls this far apart
 _PEERS_MAY_RAISE_SECONDS = 0.5
@@ -130,7 +131,8 @@ class CellJob(Job):
                 self.asked_at[rank] = now
                 self.crew.send([rank], messages.Poll(self.task.job))
         brewing = (self._first_seen or self._suspected[0]) and not self.prompts
-        self._next_poll = now + (2 * _HURRIED_POLL_SECONDS if brewing or not self.unfinished else _POLL_SECONDS)
+        usual = _POLL_SECONDS * (2 if now - self.started > _LONG_CELL_SECONDS else 1)
+        self._next_poll = now + (2 * _HURRIED_POLL_SECONDS if brewing or not self.unfinished else usual)
 
     def _verdict(self) -> str:
         """Why the cell ends now, or nothing."""

@@ -23,7 +23,7 @@ class Doorbells:
         self._flags = [start + index * BYTES + _ASLEEP for index in range(count)]
         self._semaphores = [ctypes.c_void_p(base + start + index * BYTES) for index in range(count)]
         self._mine = mine
-        self._works = sys.platform == "linux" and _libc.sem_init(self._semaphores[mine], 1, 0) == 0
+        self.work = sys.platform == "linux" and _libc.sem_init(self._semaphores[mine], 1, 0) == 0
 
     def ring(self, index: int) -> None:
         if self._memory[self._flags[index]]:
@@ -32,10 +32,10 @@ class Doorbells:
 
     def listen(self) -> None:
         """Call before the last look for posts, so that one which comes after that look rings."""
-        self._memory[self._flags[self._mine]] = self._works
+        self._memory[self._flags[self._mine]] = self.work
 
     def sleep(self, seconds: float) -> None:
-        if self._works:
+        if self.work:
             deadline = _Timespec(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
             _libc.sem_timedwait(self._semaphores[self._mine], deadline)
         else:

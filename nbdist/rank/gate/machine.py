@@ -36,9 +36,11 @@ class Transport(Protocol):
     backlogged: bool
     listen: Callable[[], None]  # from now on, a post ends a sleep
     sleep: Callable[[float], None]
+    longest_sleep: float
 
     def send(self, peers: Sequence[int], post: Post) -> None: ...
     def receive(self) -> list[tuple[int, Post]]: ...
+    def wake(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -169,6 +171,7 @@ class Gate:
             self.progress += 1
             for ticket in self._blocked.copy().values():
                 ticket.go_ahead |= ticket.lane in lanes and ticket.has_finished is not None
+            self._transport.wake()
 
     def close(self) -> None:
         with self._lock:
@@ -233,7 +236,7 @@ class Gate:
                     os.sched_yield()
                 else:
                     left = math.inf if patience is None else patience - waited
-                    self._transport.sleep(min(max(_pause(waited), _LEAST_SLEEP), left))
+                    self._transport.sleep(min(max(waited / 50, _LEAST_SLEEP), self._transport.longest_sleep, left))
         finally:
             self._blocked.pop(thread, None)
 
@@ -346,6 +349,8 @@ class Gate:
     def _finish(self, ticket: Ticket) -> None:
         self.progress += 1
         ticket.settled, ticket.launch = True, None
+        if ticket.released or ticket.detached:  # its waiter, if any, is another thread
+            self._transport.wake()
         notify, ticket.on_settled = ticket.on_settled, None
         if notify:
             notify(ticket)

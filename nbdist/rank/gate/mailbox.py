@@ -38,6 +38,7 @@ class Mailbox:
         self._bells = doorbells.Doorbells(self._memory, rings, count, mine)
         self._places = {peer: index for index, peer in enumerate(neighbours)}
         self.listen, self.sleep = self._bells.listen, self._bells.sleep
+        self.longest_sleep = 0.25 if self._bells.work else 0.025
         others = [(index, peer) for index, peer in enumerate(neighbours) if peer != rank]
         self._out = {peer: _Ring((mine * count + index) * _RING_BYTES) for index, peer in others}
         self._in = [(peer, _Ring((index * count + mine) * _RING_BYTES)) for index, peer in others]
@@ -62,6 +63,9 @@ class Mailbox:
     def deliver(self, relayed: Relay) -> None:
         """Safe without the gate's lock."""
         self._relayed.append((relayed.sender, relayed.post))
+        self.wake()
+
+    def wake(self) -> None:
         self._bells.ring(self._places[self._rank])
 
     def receive(self) -> list[tuple[int, Post]]:

@@ -1,6 +1,11 @@
 """The prompt, answered through jupyter_client."""
 
+import sys
+
 import pytest
+
+# From Python 3.13, pdb stops on the breakpoint's own line, not on the next.
+TO_NEXT_LINE = ["all n"] * (sys.version_info >= (3, 13))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -28,7 +33,7 @@ def test_all_ranks_stop_and_equal_answers_merge(kernel):
 
 def test_stepping_listing_and_conditional_breakpoints(kernel):
     cell = "%%rank 0\nbreakpoint()\ny = double(4)\nfor i in range(9):\n    if i:\n        y += i\nprint('end', y)"
-    answers = ["s", "n", "n", "p twice", "up", "l", "down", "up", "b 6, i == 5", "c", "p (i, y)", "c"]
+    answers = [*TO_NEXT_LINE, "s", "n", "n", "p twice", "up", "l", "down", "up", "b 6, i == 5", "c", "p (i, y)", "c"]
     printed = kernel.ok(cell, answers=answers).printed
     for text in ("double()", "[rank 0] 8\n", "->\ty = double(4)", "(5, 18)", "end 44"):
         assert text in printed
@@ -38,7 +43,7 @@ def test_stepping_listing_and_conditional_breakpoints(kernel):
 
 def test_stepping_over_a_collective_alone_says_so(kernel):
     cell = "%%distributed --timeout 60\nx = torch.ones(1)\nbreakpoint()\ndist.all_reduce(x)\npass"
-    result = kernel.ok(cell, answers=["n", "c", "c"])
+    result = kernel.ok(cell, answers=[*TO_NEXT_LINE, "n", "c", "c"])
     assert "Rank 0 waits in all_reduce, which rank 1 has not reached" in result.printed
     assert kernel.pull("x.item()") == [2, 2]
 
@@ -47,8 +52,10 @@ def test_stepping_over_a_collective_alone_says_so(kernel):
     "call", ["dist.recv(x, 1)", "dist.all_reduce(x, async_op=True).get_future().wait()"], ids=["receive", "future"]
 )
 def test_the_prompt_comes_back_from_any_wait_on_a_stopped_peer(kernel, call):
-    result = kernel.fails(f"%%distributed\nx = torch.ones(1)\nbreakpoint()\n{call}\npass", answers=["n", "q"])
-    assert result.prompts == ["(rank 0) ", "(rank 1) "] and kernel.report()["status"] == "interrupted"
+    result = kernel.fails(
+        f"%%distributed\nx = torch.ones(1)\nbreakpoint()\n{call}\npass", answers=[*TO_NEXT_LINE, "n", "q"]
+    )
+    assert result.prompts[-2:] == ["(rank 0) ", "(rank 1) "] and kernel.report()["status"] == "interrupted"
     kernel.assert_healthy()
 
 

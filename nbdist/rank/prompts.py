@@ -74,6 +74,12 @@ class Debugger(_Pdb):
         self._printed.truncate()
         return ask(self._rank, "debugger", printed, stacks.as_stack(self.stack[: self.curindex + 1])) + "\n"
 
+    def interaction(self, *args: Any) -> None:
+        try:
+            super().interaction(*args)
+        finally:
+            self.forget()  # pdb skips this after an exception, and newer ones leave the frame in its globals
+
     def stop_here(self, frame: FrameType) -> bool:
         """Never in nbdist, nor in what its gate calls: peers may be counting on that call."""
         return super().stop_here(frame) and any(each is frame for each, _ in _visible(frame)[-1:])

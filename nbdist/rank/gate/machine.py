@@ -224,10 +224,11 @@ class Gate:
             self._blocked[thread], ticket.since = ticket, started
         try:
             while True:
-                self._transport.listen()
+                waited = time.perf_counter() - started
+                if waited >= _SPIN_SECONDS:  # rings that no sleep takes would pile up, and cut later sleeps short
+                    self._transport.listen()
                 with self._lock:
                     self._advance(ticket)
-                waited = time.perf_counter() - started
                 if ticket.settled or (patience is not None and waited >= patience):
                     return
                 if ticket.go_ahead and self._went_ahead(ticket):

@@ -1,5 +1,7 @@
 """Where ranks parted, wrong numbers without a hang, and models that train on after a failure."""
 
+import re
+
 import pytest
 
 import nbdist
@@ -160,8 +162,67 @@ def test_the_line_where_ranks_parted_comes_first(world, name):
 
 
 def test_a_loop_that_a_rank_only_lags_in_is_not_blamed(world):
-    code = "for step in range(6):\n    sync()\n    dist.barrier() if rank == 0 and step == 3 else None"
+    code = "for step in range(6):\n    sync()\n    [dist.barrier() for _ in range(rank == 0 and step == 3)]"
     assert [each.kind for each in findings(world, code)] == ["op_mismatch"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "score = sync() if step == 2 and rank == 0 else None",
+        "score = torch.zeros(1) if step != 2 or rank else sync()",
+        "return sync() if step == 2 and rank == 0 else torch.zeros(1)",
+        "step == 2 and rank == 0 and sync()",
+        "step != 2 or rank or sync()",
+    ],
+)
+def test_a_choice_within_a_line_is_a_branch(world, line):
+    harmless = "dist.broadcast(x, 0) if rank else dist.broadcast(x + 1, 0)\n    y = abs(1) if rank else abs(2)"
+    code = f"def train(step, x):\n    {harmless}\n    {line}\nfor i in range(5):\n    train(i, torch.ones(1))"
+    first = findings(world, code)[1].lines[0]
+    assert (first.line, first.source, first.counts) == (4, "sync()", (1, 0))
+
+
+def test_counting_a_choice_changes_neither_its_value_nor_its_order(world):
+    code = """
+seen = []
+def note(x):
+    seen.append(x)
+    return x
+box = {}
+box[note('key')] = first = note('yes') if note(0) else note('no')
+note(1) and note(0) and note('never')
+note(0) or note('') or note('last')
+note('shown') if seen else None
+"""
+    world.run(code)
+    assert world.pull("seen, box, first, _")[0] == (
+        [0, "no", "key", 1, 0, 0, "", "last", "shown"],
+        {"key": "no"},
+        "no",
+        "shown",
+    )
+
+
+def test_a_module_is_counted_in_the_cell_that_imports_it_unless_a_compiler_reads_it(world, tmp_path):
+    function = "def {}(skip):\n    if skip:\n        return\n    torch.distributed.barrier()\n"
+    (tmp_path / "fresh_steps.py").write_text("import torch\n" + "".join(map(function.format, ("step", "hot", "warm"))))
+    fake_jit = "jit = lambda function: function.__code__.co_names\n"
+    (tmp_path / "fresh_kernels.py").write_text(f"import fresh_steps\n{fake_jit}names = jit(fresh_steps.warm)")
+    code = f"""
+import sys; sys.path.append({str(tmp_path)!r})
+from fresh_steps import hot, step
+from fresh_kernels import jit, names
+assert jit(hot) == names == ("torch", "distributed", "barrier")
+step(rank)
+"""
+    first = findings(world, code)[1].lines[0]
+    assert (first.source, first.counts) == ("return", (0, 1))
+
+
+def test_a_deadlock_tells_apart_groups_with_the_same_members(world):
+    (finding,) = findings(world, "copy = dist.new_group()\ndist.barrier([None, copy][rank])")
+    assert re.search(r"\(default group\) for rank 1; .* \(group \w+\) for rank 0", finding.message)
 
 
 def test_branches_are_counted_in_plain_cells_closures_and_local_modules(kernel, tmp_path):

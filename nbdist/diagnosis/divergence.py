@@ -112,7 +112,11 @@ class _Scene:
         skipped = self._calls_in(branch.file, branch.skips)
         if any(calls[most] < calls[least] + lead * bool(calls[most]) for calls in skipped):
             return "jump"
-        guards = any(calls[most] > calls[least] for calls in self._calls_in(branch.file, branch.body))
+        inner = self._calls_in(branch.file, branch.body)
+        if branch.kind == "choice":  # the calls on its line may be the other side's
+            own = (calls for calls in inner if self.taken(key)[least] or not calls[least])
+            return "arm" if any(calls[most] > calls[least] for calls in own) else "harmless"
+        guards = any(calls[most] > calls[least] for calls in inner)
         if branch.kind == "loop":
             inside = any(f.file == branch.file and _within(f.line, branch.body) for f in self._stack(least))
             is_behind = inside and self._lead(branch, least, most) <= 0
@@ -154,7 +158,8 @@ class _Scene:
 
     def _arms_make_up_for_each_other(self, branch: Branch) -> bool:
         """`if rank == 0: send else: recv`, long since done."""
-        if branch.kind != "arm" or any(f.file == branch.file and _within(f.line, branch.whole) for f in self._frames):
+        is_open = any(f.file == branch.file and _within(f.line, branch.whole) for f in self._frames)
+        if branch.kind not in ("arm", "choice") or is_open:
             return False
         return len({sum(column) for column in zip(*self._calls_in(branch.file, branch.whole), strict=True)}) == 1
 

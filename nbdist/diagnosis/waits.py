@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -145,7 +146,9 @@ def _deadlock(waits: Sequence[Wait]) -> Finding:
     ring = _on_cycles({wait.call.rank: wait.missing for wait in waits})
     core = [wait for wait in waits if wait.call.rank in ring] or list(waits)
     calls = [wait.call for wait in core]
-    steps = grouped(core, _step)
+    # Groups with the same members, as DeepSpeed makes, differ only in torch's name for them.
+    named = {(call.group, call.group_name) for call in calls}
+    steps = grouped(core, functools.partial(_step, name_group=len(named) > len(dict(named))))
     told = [f"{name_ranks((w.call.rank for w in same), 'waits', 'wait')} in {step}" for step, same in steps.items()]
     return Finding(
         "deadlock",
@@ -159,8 +162,11 @@ def _deadlock(waits: Sequence[Wait]) -> Finding:
     )
 
 
-def _step(wait: Wait) -> str:
-    return doing(wait.call) + ("" if wait.call.is_point_to_point else f" for {name_ranks(wait.missing)}")
+def _step(wait: Wait, name_group: bool) -> str:
+    call = wait.call
+    group = "default group" if call.group_name == "0" else f"group {call.group_name}"
+    awaited = "" if call.is_point_to_point else f" for {name_ranks(wait.missing)}"
+    return doing(call) + f" ({group})" * name_group + awaited
 
 
 def _deadlock_hint(waits: Sequence[Wait]) -> str:

@@ -11,7 +11,7 @@ import traceback
 import types
 from typing import Any
 
-from nbdist.rank import branches, prompts, variables
+from nbdist.rank import branches, counters, prompts, variables
 from nbdist.rank.runtime import Rank
 from nbdist.records.messages import Cell, Displayed
 from nbdist.records.words import duration
@@ -79,13 +79,13 @@ def _evaluate(rank: Rank, cell: Cell) -> Any:
     tree = ast.parse(cell.code, cell.filename)
     bindings = [(statement.end_lineno or 0, names.bound_by(statement)) for statement in tree.body]
     branches.spare_from_compilers(tree, rank.namespace)
-    if rank.interceptor.checks.branches:
-        branches.count_in_existing(rank.namespace.values())
-        branches.add_counters(tree, cell.filename)
     if tree.body and isinstance(last := tree.body[-1], ast.Expr):
         # Kept in the same frame as the rest, so that a debugger steps onto it like any other line.
         target = ast.copy_location(ast.Name(_LAST_VALUE, ast.Store()), last)
         tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+    if rank.interceptor.checks.branches:
+        branches.count_in_existing(rank.namespace.values())
+        counters.add_counters(tree, cell.filename)
     code = compile(tree, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | cell.flags, dont_inherit=True)
     variables.watch(rank)
     reached = float("inf")

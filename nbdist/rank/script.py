@@ -9,10 +9,10 @@ import os
 import sys
 import threading
 import types
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
-from nbdist.rank import branches
+from nbdist.rank import branches, counters
 from nbdist.rank.runtime import Rank
 from nbdist.wire import sources
 
@@ -39,8 +39,6 @@ def run(rank: Rank, command: list[str], is_module: bool) -> None:
     os.environ.update(_TORCHRUN, ROLE_RANK=str(rank.number), ROLE_WORLD_SIZE=str(rank.setup.world_size))
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
-    if counting:
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _CountingFinder())
     if is_module:
         spec = main.__spec__ = _runnable(command[0])
         loader: Any = spec.loader
@@ -52,7 +50,8 @@ def run(rank: Rank, command: list[str], is_module: bool) -> None:
     vars(main).update(__file__=filename, __loader__=loader, __cached__=None)
     tree = ast.parse(loader.get_source(name), filename)
     if counting and sources.is_users(filename):
-        branches.add_counters(tree, filename)
+        branches.spare_from_compilers(tree, {})
+        counters.add_counters(tree, filename)
     try:
         exec(compile(tree, filename, "exec", dont_inherit=True), vars(main))
     except SystemExit as leaving:
@@ -68,19 +67,3 @@ def _runnable(name: str) -> ModuleSpec:
     if spec is None:
         raise ModuleNotFoundError(f"No module named {name!r}")
     return spec if spec.submodule_search_locations is None else _runnable(f"{name}.__main__")
-
-
-class _CountingLoader(SourceFileLoader):
-    def exec_module(self, module: types.ModuleType) -> None:
-        super().exec_module(module)
-        branches.count_in_existing(list(vars(module).values()))
-
-
-class _CountingFinder:
-    """A script imports its own modules after it has begun, and the training loop is often in one."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader and sources.is_users(spec.origin):
-            spec.loader = _CountingLoader(name, spec.origin)
-        return spec

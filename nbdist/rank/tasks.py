@@ -13,7 +13,7 @@ import time
 import traceback
 from typing import Any
 
-from nbdist.rank import branches, exceptions, prompts, stacks, variables
+from nbdist.rank import branches, counters, exceptions, prompts, stacks, variables
 from nbdist.rank.frameworks import ddp
 from nbdist.rank.gate.machine import Released
 from nbdist.rank.runtime import Rank
@@ -48,7 +48,8 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
     rank.default_group.restore()
     rank.groups.begin_cell()
     rank.ledger.begin_cell(task.cell)
-    branches.taken.clear()
+    counters.taken.clear()
+    branches.count_in_imports(checks.branches)
     rank.interceptor.checks = checks
     started = time.monotonic()
     done = _run(rank, task)

@@ -12,7 +12,7 @@ class Branch:
     file: str
     line: int
     source: str
-    kind: str  # "jump" (an arm that ends in continue, break or return), "arm" or "loop"
+    kind: str  # "jump" (an arm that ends in continue, break or return), "arm", "choice" (a part of a line) or "loop"
     body: Span  # runs when the branch is taken
     skips: Span | None = None  # does not run when it is taken
     whole: Span | None = None  # the statement with all of its arms

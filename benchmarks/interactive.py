@@ -49,7 +49,9 @@ def measure() -> Iterator[Row]:
     shell.run_cell_magic("distributed", "-n 2", "pass")
     report = nbdist.last_report()
     assert report
-    with ipyparallel.Cluster(n=2, log_level=logging.ERROR) as client:
+    with contextlib.ExitStack() as stack:
+        with contextlib.redirect_stderr(io.StringIO()):  # its progress bar would break the table
+            client = stack.enter_context(ipyparallel.Cluster(n=2, log_level=logging.ERROR))
         view = client[:]
         view.block = True
         view.activate()

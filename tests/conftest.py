@@ -5,6 +5,16 @@ from kernels import Kernel
 import nbdist
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Spawned ranks import torch anew, so `make test` spawns only for the tests of what crosses to them."""
+    for item in items:
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        spawns = "spawn" in (values.get("kernel"), values.get("method"))
+        if spawns and item.path.name not in ("test_namespace.py", "test_world.py"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.device_count():
         pytest.skip("needs a CUDA device")

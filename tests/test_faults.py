@@ -63,6 +63,7 @@ def test_a_rank_killed_in_the_midst_of_work(kernel, work):
         os.remove(spilled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flood",
     [
@@ -144,7 +145,8 @@ dist.barrier()
 """
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("end", ["restart", "shutdown", "SIGKILL"])
 def test_nothing_outlives_the_kernel(end, method, tmp_path):
     with Kernel(env={"NBDIST_START_METHOD": method, "TMPDIR": str(tmp_path)}) as kernel:

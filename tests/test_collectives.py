@@ -44,6 +44,11 @@ OPERATIONS = {
     "barrier": ("dist.barrier()", 2),
     "monitored_barrier": ("dist.monitored_barrier()", 2),
 }
+if hasattr(torch.distributed, "gather_single"):  # from torch 2.14
+    OPERATIONS["gather_single"] = (
+        "out = ones(3 * n); dist.gather_single(x, out if rank == root else None, root); x = out",
+        3,
+    )
 # What rank 2 alone does differently, the finding, and the name that a call must use for it to matter.
 FAULTS = {
     "shape": ("n = 4", "shape_mismatch", "x"),
@@ -76,9 +81,11 @@ def failure(world, code):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_matched_call_gives_its_result(world, name):
-    if name == "all_to_all" and torch.__version__ < "2.13":
-        pytest.skip("gloo has no all_to_all of lists on torch 2.11")
     call, expected = OPERATIONS[name]
+    if name == "gather_single" or (name == "all_to_all" and torch.__version__ < "2.13"):
+        # gloo lacks these, and can say so only once the gate has agreed.
+        assert "does not support" in failure(world, program(call)).message
+        return
     report = world.run(program(call))
     assert report.findings == () and report.ranks[0].collectives >= 1
     assert world.pull("x[-1].item()")[1] == expected

@@ -23,6 +23,7 @@ _RULES = {
     "_allgather_base_": ("all_gather_into_tensor", "input_tensor", "output_tensor", "stacked"),
     "allgather_into_tensor_coalesced_": ("all_gather_into_tensor_coalesced", "inputs", "outputs", "stacked"),
     "gather_": ("gather", "input_tensors", "output_tensors", "list"),
+    "gather_into_tensor_": ("gather_into_tensor", "input_tensor", "output_tensor", "stacked"),
     "scatter_": ("scatter", "output_tensors", "input_tensors", "list"),
     "reduce_scatter_": ("reduce_scatter", "output_tensors", "input_tensors", "uneven"),
     "_reduce_scatter_base_": ("reduce_scatter_tensor", "output_tensor", "input_tensor", "stacked"),

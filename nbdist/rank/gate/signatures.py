@@ -67,8 +67,8 @@ def sign(call: Arguments, member: int, size: int) -> Signature:
 
 
 def _flaw_in_parts(call: Arguments, member: int, size: int) -> str:
-    if not call.other_shapes:
-        return ""
+    if not call.other_shapes or (call.parts == "stacked" and call.root not in (None, member)):
+        return ""  # only the root's output is used
     if call.parts == "stacked":
         for own, whole in zip(call.shapes, call.other_shapes, strict=False):
             if math.prod(whole) != size * math.prod(own):

@@ -120,7 +120,7 @@ DEAF = "signal.signal(signal.SIGINT, signal.SIG_IGN)"
 )
 def test_a_signal_gives_a_report_and_leaves_no_process(tmp_path, number, prelude):
     (tmp_path / "train.py").write_text(
-        f"import signal, time, torch.distributed as dist\n{prelude}\ndist.barrier()\nprint('begun')\ntime.sleep(600)"
+        f"import signal, time, torch.distributed as dist\n{prelude}\ndist.barrier()\nprint('begun'); time.sleep(600)"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*RUN, "--report", "report.json", "train.py"], cwd=tmp_path, **pipes) as process:
@@ -132,7 +132,7 @@ def test_a_signal_gives_a_report_and_leaves_no_process(tmp_path, number, prelude
             process.kill()
     report = nbdist.load_report(tmp_path / "report.json")
     assert (process.returncode, report.status) == (128 + number, "interrupted")
-    assert "train.py, line 5" in errors
+    assert "train.py, line 4" in errors
     assert not any(psutil.pid_exists(each.pid) for each in report.ranks)
 
 

@@ -69,6 +69,17 @@ def test_a_computing_peer_is_interrupted_and_not_blamed(kernel):
     kernel.assert_healthy()
 
 
+def test_the_user_s_signal_handler_runs_in_a_loop_that_only_computes(kernel):
+    kernel.ok("""%%distributed --timeout 30
+import signal
+rung = []
+signal.signal(signal.SIGALRM, lambda *_: rung.append(1))
+signal.setitimer(signal.ITIMER_REAL, 0.05)
+while not rung:
+    pass
+""")
+
+
 SLOW = "import time\nif rank == 1:\n    print('asleep')\n    time.sleep(600)\ndist.barrier()"
 
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from nbdist.rank import late_signals
 from nbdist.rank.gate.machine import Gate
 from nbdist.rank.stacks import frames_from
 from nbdist.wire import sources
@@ -30,7 +31,6 @@ class Interrupts:
         self._heard = 0.0
         self._ended = threading.Event()
         self.delivered = False
-        signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, self._handle)
 
     @property
@@ -83,6 +83,7 @@ class Interrupts:
             if self._put_off:
                 self._put_off, sent = False, time.monotonic()
                 signal.pthread_kill(self._main, signal.SIGINT)
+                late_signals.run_handlers_soon()
             elif self._heard < sent < time.monotonic() - _STUCK_SECONDS:
                 # No Python has run since the signal: the thread is in C, perhaps waiting in a backend.
                 self._free_from_backend()

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from nbdist.rank import exceptions, frameworks, prompts, tasks
+from nbdist.rank import exceptions, frameworks, late_signals, prompts, tasks
 from nbdist.rank.runtime import Rank
 from nbdist.records.messages import Descriptors, Ready, Setup
 from nbdist.wire import descriptors, inheritance, pickling
@@ -35,6 +35,8 @@ def run_forked(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> N
     asyncio.set_event_loop(None)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM):
         signal.signal(number, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    late_signals.watch()
     pickling.after_fork()
     _run(setup, files, Channel(socket.socket(fileno=files.channel)), namespace)
 

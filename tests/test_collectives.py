@@ -155,6 +155,7 @@ def test_each_rule_has_its_own_words(world, code, kind, ranks, text):
         "x = torch.eye(3)[rank].to_sparse(); dist.all_reduce(x); assert x.to_dense().sum() == 3",
         "x = torch.ones(2, dtype=torch.cfloat); dist.all_reduce(x); assert x[0] == 3",
         "dist.all_reduce(torch.empty(0))",
+        "x = torch.ones(1); [lambda: dist.send(torch.tensor(1.0), 1), lambda: dist.recv(x, 0), int][rank]()",
         "with torch.inference_mode():\n    x = torch.ones(1); dist.all_reduce(x, async_op=True).wait(); assert x == 3",
         "x = [list(range(99)) if rank == 1 else None]; dist.broadcast_object_list(x, 1); assert len(x[0]) == 99",
         "x = [None]; dist.scatter_object_list(x, ['a', 'bb', 'c' * 99], 0); assert x[0][0] == 'abc'[rank]",

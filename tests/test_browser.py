@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 from browser import Notebook, Server, chromium, expect
@@ -85,6 +86,8 @@ def test_stepping_at_a_breakpoint(lab):
         prompt.press("Enter")
         expect(cell.locator(".jp-OutputArea")).to_contain_text(then)
 
+    if sys.version_info >= (3, 13):  # its pdb stops on the breakpoint's own line
+        command("n", "-> value *= 2")
     expect(cell.locator("[data-state=debugging]")).to_contain_text("value *= 2")
     expect(cell.locator("[data-state=waiting]")).to_contain_text("in barrier for rank 1")
     command("n", "-> dist.barrier()")

@@ -138,6 +138,7 @@ while rank == 1:
     [("ctypes.string_at(0)", "SIGSEGV"), ("os.kill(os.getpid(), 9)", "SIGKILL"), ("os._exit(3)", "status 3")],
 )
 def test_a_death_is_reported_and_survivors_answer(kernel, fatal, death):
+    kernel.ok("%%distributed\npass")  # a fresh rank's first cell imports a shell, which would leave one far behind
     result = kernel.fails(f"%%distributed\nimport ctypes, os\nkept = 7\nif rank == 0:\n    {fatal}\ndist.barrier()")
     report = kernel.report()
     assert [(each["kind"], each["ranks"]) for each in report["findings"]] == [("crash", [0])]

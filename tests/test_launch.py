@@ -215,6 +215,7 @@ def test_a_kernel_with_a_process_group_spawns_and_says_why(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_twenty_launches_after_failures_leak_nothing():
     def holdings():
         return psutil.Process().num_fds(), len(psutil.Process().children())

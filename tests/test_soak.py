@@ -84,7 +84,8 @@ def test_two_hundred_interrupts_at_random_moments(forking_kernel):
         # Whatever ends the distributed cell, this one lasts until the interrupt has come.
         code = "import contextlib, nbdist, time\nwith contextlib.suppress(nbdist.DistributedError):\n"
         code += "".join(f"    {line}\n" for line in wrapper.split("\n")) + "time.sleep(60)"
-        result = kernel.run(code, on={"begun": timer.start})
+        # Before the magic has taken the signal over, pyzmq's finaliser may swallow it, as in any cell.
+        result = kernel.run(code, on={"begun": timer.start, "Frame.__dealloc__": kernel.interrupt})
         assert result.error == "KeyboardInterrupt", result.text
 
     for attempt in range(200):

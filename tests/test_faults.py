@@ -173,7 +173,8 @@ def test_nothing_listens_beyond_loopback_or_has_a_name_that_others_could_open(ke
     assert listening and {each.laddr.ip for each in listening} == {"127.0.0.1"}
     assert [each.laddr for rank in ranks for each in rank.net_connections("unix") if "nbdist" in each.laddr] == []
     shared = {each.path for rank in ranks for each in rank.memory_maps() if "nbdist" in os.path.basename(each.path)}
-    assert shared and all(path.startswith("/memfd:") for path in shared)
+    assert bool(shared) == hasattr(os, "memfd_create")  # some builds lack it, and get a file with no name at all
+    assert all(path.startswith("/memfd:") for path in shared)
 
 
 def test_a_torch_whose_private_api_has_moved_says_what_is_not_checked():

@@ -9,6 +9,8 @@ import datetime
 import faulthandler
 import gc
 import io
+import multiprocessing
+import multiprocessing.context
 import os
 import signal
 import socket
@@ -79,6 +81,7 @@ def _join(rank: Rank, files: Descriptors) -> list[str]:
         os.sched_setaffinity(0, setup.cores)
     torch.set_num_threads(setup.threads)
     inheritance.apply(setup.inherited)
+    _fork_workers_by_default()
     if rank.device.type != "cpu":
         torch.accelerator.set_device_index(rank.device.index)
     if setup.store_port is None:
@@ -96,6 +99,16 @@ def _join(rank: Rank, files: Descriptors) -> list[str]:
     prompts.install(rank)
     frameworks.prepare(on_cpu=rank.device.type == "cpu")
     return rank.default_group.gate_new_groups()
+
+
+def _fork_workers_by_default() -> None:
+    """Python 3.14's default, a fork server, gives DataLoader workers no class that a cell has defined."""
+    # Not set_start_method("fork"), after which the user's own call of it would raise.
+    default: Any = vars(multiprocessing.context)["_default_context"]
+    if multiprocessing.get_all_start_methods()[0] == "forkserver":
+        default._default_context = multiprocessing.get_context("fork")
+        if multiprocessing.get_start_method(allow_none=True) == "forkserver":  # settled by its use in the kernel
+            multiprocessing.set_start_method(None, force=True)
 
 
 def _outlast_breakpoints(rank: Rank) -> None:

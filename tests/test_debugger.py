@@ -31,6 +31,12 @@ def test_all_ranks_stop_and_equal_answers_merge(kernel):
     assert result.prompts[-1] == "(rank 1) "
 
 
+def test_ipython_s_debug_magic_opens_the_ranks_frames(kernel):
+    kernel.fails("%%distributed\nonly_here = 40 + rank\nassert rank == 0")
+    result = kernel.ok("%debug", answers=["p only_here", "q"])
+    assert result.prompts[0] == "(rank 1) " and "[rank 1] 41" in result.printed
+
+
 def test_stepping_listing_and_conditional_breakpoints(kernel):
     cell = "%%rank 0\nbreakpoint()\ny = double(4)\nfor i in range(9):\n    if i:\n        y += i\nprint('end', y)"
     answers = [*TO_NEXT_LINE, "s", "n", "n", "p twice", "up", "l", "down", "up", "b 6, i == 5", "c", "p (i, y)", "c"]

@@ -140,6 +140,12 @@ def test_no_data_moves_in_a_refused_call(world):
             (0, 2),
             "int64",
         ),
+        (
+            "[lambda: dist.send(torch.tensor(5), 1), lambda: dist.recv(torch.ones(1), 0), int][rank]()",
+            "dtype_mismatch",
+            (0, 1),
+            "int64",
+        ),
         ("dist.new_group([0, 1] if rank else [0, 1, 2])", "argument_mismatch", (0, 1), "new_group([0, 1, 2])"),
     ],
 )

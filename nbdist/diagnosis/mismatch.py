@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from nbdist.diagnosis.describe import doing, group_of, minority, sides
-from nbdist.records.calls import Call
+from nbdist.records.calls import Call, as_transferred
 from nbdist.records.outcome import Finding
 from nbdist.records.words import name_ranks, sentence, shapes_text
 
@@ -78,6 +78,8 @@ def _arguments(calls: Sequence[Call]) -> Verdict | None:
 def _shapes(calls: Sequence[Call]) -> Verdict | None:
     first = calls[0]
     if first.primitive.startswith("all_to_all"):
+        return None
+    if first.is_point_to_point and not _differ(calls, lambda call: as_transferred(call.shapes)):
         return None
     value: Callable[[Call], str] = lambda call: shapes_text(call.shapes, 1000)  # noqa: E731
     # Parts of different sizes are legal where every member's list says so.

@@ -9,6 +9,11 @@ from nbdist.records.frames import Stack
 Shape = tuple[int, ...]
 
 
+def as_transferred(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    """One number is often sent as [] and received as [1], by torch's pipelines too, so the two are equal."""
+    return tuple(shape or (1,) for shape in shapes)
+
+
 @dataclass(frozen=True)
 class Call:
     rank: int

@@ -6,7 +6,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 
-from nbdist.records.calls import Shape
+from nbdist.records.calls import Shape, as_transferred
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def sign(call: Arguments, member: int, size: int) -> Signature:
     if not flaw and call.other_dtypes and set(call.other_dtypes) != set(call.dtypes):
         flaw = f"mixes the dtypes {' and '.join(sorted({*call.dtypes, *call.other_dtypes}))} in one call"
     primitive = "transfer" if call.primitive in ("send", "recv") else call.primitive
-    if primitive == "transfer":  # one number is often sent as [] and received as [1], by torch's pipelines too
-        shapes = tuple(shape or (1,) for shape in shapes)
+    if primitive == "transfer":
+        shapes = as_transferred(shapes)
     device = call.device.partition(":")[0] if call.shapes else ""
     agreed = (primitive, shapes, dtypes, device, call.root, call.reduce_op, call.extra)
     digest = digest_of(agreed, member) if flaw else digest_of(agreed)

@@ -37,7 +37,7 @@ def explain(failure: Failure) -> list[Finding]:
     own_faults = [*_crashes(failure, blocked), *_exceptions(failure, blocked, unused)]
     refused = waits.refused_calls(statuses)
     if failure.cause in ("crash", "exception") or not (root := _stall(failure, statuses, blocked, refused)):
-        return [*own_faults, *([_refusal(refused)] if _is_whole(refused) else [])]
+        return [*own_faults, *([_refusal(refused)] if refused and not waits.absent_from(refused) else [])]
     parted = divergence.explain(failure.evidence, root.calls, len(failure.ranks)) if _out_of_step(root) else None
     if _out_of_step(root) and not _has_own_remedy(root):
         hint = unused or remedies.for_falling_out_of_step(root.calls, parted.lines[0] if parted else None)
@@ -63,13 +63,8 @@ def _stall(
     return _cut_short(failure, blocked)
 
 
-def _is_whole(refused: Sequence[Wait]) -> bool:
-    return bool(refused) and waits.members_of(refused[0]) == {wait.call.rank for wait in refused}
-
-
 def _refusal(refused: Sequence[Wait]) -> Finding:
-    absent = waits.members_of(refused[0]) - {wait.call.rank for wait in refused}
-    return mismatch.explain([wait.call for wait in refused], sorted(absent))
+    return mismatch.explain([wait.call for wait in refused], sorted(waits.absent_from(refused)))
 
 
 def _out_of_step(root: Finding) -> bool:

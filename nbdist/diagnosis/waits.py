@@ -73,6 +73,10 @@ def members_of(wait: Wait) -> set[int]:
     return set(call.group)
 
 
+def absent_from(refused: Sequence[Wait]) -> set[int]:
+    return members_of(refused[0]) - {wait.call.rank for wait in refused}
+
+
 def one_per_rank(waits: Sequence[Wait]) -> list[Wait]:
     """For each rank, the wait that holds up its cell."""
     by_rank = grouped(waits, lambda wait: wait.call.rank).values()

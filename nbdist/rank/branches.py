@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
-from nbdist.rank.counters import add_counters, handed_to_compilers
+from nbdist.rank.counters import add_counters, handed_to_compilers, has_counters
 from nbdist.records.words import grouped
 from nbdist.wire import names, sources
 
@@ -60,7 +60,7 @@ def spare_from_compilers(tree: ast.Module, namespace: dict[str, Any]) -> None:
     for function in [*map(namespace.get, handed), *(each for each in _seen_functions if each.__name__ in handed)]:
         if type(function) is types.FunctionType:
             code = function.__code__
-            if "__nbdist_taken__" in code.co_names:
+            if has_counters(code):
                 function.__code__ = _compile(code.co_filename, False).get(_place(code), code)
             _seen_functions.add(function)
 
@@ -95,7 +95,7 @@ def _unseen_functions(values: list[Any]) -> Iterator[types.FunctionType]:
             code = function.__code__
             if function not in _seen_functions and sources.is_users(code.co_filename):
                 _seen_functions.add(function)
-                if "__nbdist_taken__" not in code.co_names and function.__name__ not in _spared:
+                if not has_counters(code) and function.__name__ not in _spared:
                     yield function
 
 

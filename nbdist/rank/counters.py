@@ -7,6 +7,7 @@ import builtins
 import copy
 import dataclasses
 import re
+import types
 import zlib
 from collections import defaultdict
 from typing import Any
@@ -37,6 +38,10 @@ vars(builtins).update(__nbdist_taken__=taken, __nbdist_compiling__=torch.compile
 
 def add_counters(tree: ast.Module, filename: str) -> None:
     _Counters(filename, handed_to_compilers(tree)).visit_block(tree.body, None, None)
+
+
+def has_counters(code: types.CodeType) -> bool:
+    return "__nbdist_taken__" in code.co_names
 
 
 def handed_to_compilers(tree: ast.Module) -> set[str]:

@@ -152,7 +152,7 @@ class CellJob(Job):
                 "" if computing and time.monotonic() - self._since("raised") < _PEERS_MAY_RAISE_SECONDS else "exception"
             )
         if refused := waits.refused_calls(statuses):
-            expected = waits.members_of(refused[0]) - {wait.call.rank for wait in refused}
+            expected = waits.absent_from(refused)
             late = expected & set(self.unfinished) or expected - set(refused[0].missing) - set(self.crew.dead)
             return "" if late and time.monotonic() - self._since("refused") < _LATECOMER_SECONDS else "refusal"
         if self._hang_is_certain(statuses) and not self._try_going_ahead(statuses):

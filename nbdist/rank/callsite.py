@@ -14,7 +14,7 @@ from nbdist.rank import frameworks, syntax, torch_private
 from nbdist.rank.frameworks.site import Site
 from nbdist.wire import sources
 
-_USER, _C10D, _LIBRARY, _OURS, _BOTTOM = "user", "c10d", "library", "ours", "bottom"
+_USER, _C10D, _LIBRARY, _OURS = "user", "c10d", "library", "ours"
 _BLOCKING_TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
 # Their C++ waits at once, or asks the Work for more than a Python stand-in can give.
 _BLOCKING_CALLERS = ("nn/parallel/distributed.py", "distributed/utils.py", "algorithms/join.py")
@@ -53,9 +53,10 @@ def _walk(
         if role is _C10D:
             if direct and code.co_name[0] != "_" and code.co_name != "wrapper":
                 site.api = code.co_name
-        elif role is _BOTTOM:
-            break
-        elif role is not _OURS:
+        elif role is _OURS:
+            if code.co_name == sources.TASK_ENTRY:
+                break
+        else:
             if role is _USER:
                 line = frame.f_lineno
                 if len(lines) < 3 and not site.origin and tensors:
@@ -82,7 +83,7 @@ def _role_of(filename: str) -> Any:
     elif filename.endswith(("distributed/distributed_c10d.py", "distributed/c10d_logger.py")):
         role = _C10D
     elif sources.is_ours(filename):
-        role = _BOTTOM if filename.endswith("rank/tasks.py") else _OURS
+        role = _OURS
     else:
         blocking = {"": None} if filename.endswith(_BLOCKING_CALLERS) else None
         role = frameworks.explainers_for(filename) or blocking or _LIBRARY

@@ -16,8 +16,6 @@ from nbdist.rank.gate.machine import Gate
 from nbdist.rank.stacks import frames_from
 from nbdist.wire import sources
 
-# Leaving a gate between its post and its launch would strand peers in the backend.
-_UNBROKEN = ("/rank/gate/", "/rank/output.py", "/rank/runtime.py", "/wire/channel.py")
 _STUCK_SECONDS = 0.3
 
 
@@ -93,8 +91,8 @@ class Interrupts:
 
 
 def _is_unbroken(frame: FrameType) -> bool:
-    filename = frame.f_code.co_filename
-    return sources.is_ours(filename) and any(part in filename for part in _UNBROKEN)
+    """Leaving the gate between a post and its launch would strand peers, and half a message ends the channel."""
+    return sources.is_ours(frame.f_code.co_filename) and "UNINTERRUPTIBLE" in frame.f_globals
 
 
 class TooSlow(BaseException):

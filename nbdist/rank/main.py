@@ -40,7 +40,7 @@ def run_forked(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> N
     signal.set_wakeup_fd(-1)
     late_signals.watch()
     pickling.after_fork()
-    _run(setup, files, Channel(socket.socket(fileno=files.channel)), namespace)
+    live_as_rank(setup, files, Channel(socket.socket(fileno=files.channel)), namespace)
 
 
 def run_spawned(channel_descriptor: int) -> NoReturn:
@@ -48,10 +48,10 @@ def run_spawned(channel_descriptor: int) -> NoReturn:
     channel = Channel(socket.socket(fileno=channel_descriptor))
     setup, files = channel.receive()
     main = sys.modules["__main__"] = type(sys)("__main__")
-    _run(setup, files, channel, vars(main))
+    live_as_rank(setup, files, channel, vars(main))
 
 
-def _run(setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str, Any]) -> NoReturn:
+def live_as_rank(setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str, Any]) -> NoReturn:
     leave = os._exit
     try:
         os.environ.update(setup.environment)

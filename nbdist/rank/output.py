@@ -23,6 +23,8 @@ from nbdist.rank import torch_private
 from nbdist.rank.imports import when_imported
 from nbdist.records.messages import Printed
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 _CHUNK = 1 << 16
 _DRAIN_SECONDS = 0.05
 _libc = ctypes.CDLL(None)

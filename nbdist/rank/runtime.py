@@ -31,6 +31,8 @@ from nbdist.wire.channel import Channel
 if TYPE_CHECKING:
     from nbdist.rank.shell import RankShell
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 
 class Rank:
     def __init__(self, setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str, Any]) -> None:

@@ -20,7 +20,8 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def visible(positions: Iterable[Position]) -> list[Position]:
     whole = list(positions)
-    return [whole[index] for index in sources.visible([frame.f_code.co_filename for frame, _ in whole])]
+    places = [(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in whole]
+    return [whole[index] for index in sources.visible(places)]
 
 
 def as_stack(positions: Iterable[Position]) -> Stack:

@@ -26,7 +26,7 @@ def serve(rank: Rank) -> None:
     # A background thread that a failure released has nothing to add to the report.
     threading.excepthook = lambda ended: None if issubclass(ended.exc_type, Released) else report(ended)
     while (task := rank.tasks.get()) is not None:
-        done = _run_users_code(rank, task, task.checks) if task.checks else _run(rank, task)
+        done = _run_users_code(rank, task, task.checks) if task.checks else run_task(rank, task)
         del task  # with whatever it carried
         rank.output.flush()
         rank.observer.finished_at = time.monotonic()
@@ -52,7 +52,7 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
     branches.count_in_imports(checks.branches)
     rank.interceptor.checks = checks
     started = time.monotonic()
-    done = _run(rank, task)
+    done = run_task(rank, task)
     rank.default_group.restore()
     replicas: tuple[Any, ...] = ()
     if done.state == "ok" and checks.collectives and task.cell:
@@ -80,7 +80,7 @@ def _let_go_of_failure(rank: Rank) -> None:
     freeing.join(0.5)
 
 
-def _run(rank: Rank, task: Task) -> Done:
+def run_task(rank: Rank, task: Task) -> Done:
     module, _, name = task.action.partition(":")
     pid = os.getpid()
     try:

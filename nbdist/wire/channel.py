@@ -12,6 +12,8 @@ from typing import Any
 
 from nbdist.wire import descriptors
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 _COUNT = struct.Struct("!I")
 
 

@@ -11,11 +11,15 @@ import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import nbdist
 from nbdist.records.frames import Frame
 
 MOST_FRAMES = 200
+# Functions of ours, known by name because a dead rank's stack is only text.
+RANK_ENTRY = "live_as_rank"  # at the bottom of a rank's main thread
+TASK_ENTRY = "run_task"  # the user's frames begin above it
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_PACKAGE = os.path.dirname(os.path.abspath(nbdist.__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DEBUGGER = {_STANDARD_LIBRARY + name for name in ("bdb.py", "pdb.py")}
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
@@ -88,13 +92,13 @@ def frame_at(filename: str, line: int | None, function: str) -> Frame:
     return Frame(label(filename), line or 0, function, source, is_users(filename))
 
 
-def visible(filenames: Sequence[str]) -> list[int]:
-    """Of a stack given outermost first, the frames between nbdist's call of the user's code and its gate."""
+def visible(places: Sequence[tuple[str, str]]) -> list[int]:
+    """Of a stack's files and functions, outermost first, the frames between nbdist's call of the user's code and its gate."""
     kept: list[int] = []
     seen_user = inside = False
-    for index, filename in enumerate(filenames):
+    for index, (filename, function) in enumerate(places):
         if is_ours(filename) or filename in _DEBUGGER:
-            if filename.endswith("rank/tasks.py"):
+            if function == TASK_ENTRY:
                 kept, seen_user = [], False
             inside = bool(kept)
             continue

@@ -17,9 +17,11 @@ def parse(dump: str) -> tuple[Stack, tuple[ThreadStack, ...]]:
     others = []
     for _, ident, body in _THREAD.findall(dump):
         raw = [(file, int(line), function) for file, line, function in reversed(_FRAME.findall(body))]
-        stack = tuple(sources.frame_at(*raw[index]) for index in sources.visible([file for file, _, _ in raw]))
-        if any(sources.is_ours(file) and file.endswith("rank/main.py") for file, _, _ in raw):
-            main = stack if any(file.endswith("rank/tasks.py") and name == "_run" for file, _, name in raw) else ()
+        places = [(file, function) for file, _, function in raw]
+        stack = tuple(sources.frame_at(*raw[index]) for index in sources.visible(places))
+        ours = {function for file, function in places if sources.is_ours(file)}
+        if sources.RANK_ENTRY in ours:
+            main = stack if sources.TASK_ENTRY in ours else ()
         elif any(frame.user for frame in stack):
             others.append(ThreadStack(f"thread {ident}", stack))
     return main, tuple(others)

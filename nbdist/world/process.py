@@ -22,7 +22,7 @@ from typing import Any, Protocol
 import multiprocess
 
 import nbdist
-from nbdist.rank.main import run_forked
+from nbdist.rank.main import run_forked, run_spawned
 from nbdist.records.messages import Descriptors, Done, Dumped, Exited, Printed, Prompt, Setup
 from nbdist.wire import descriptors
 from nbdist.wire.channel import Channel
@@ -32,7 +32,10 @@ Deliver = Callable[[int, Any], None]
 # Ends the rank's whole process group once its input closes: when the rank dies, or when we do, however
 # suddenly. A shell is used because it is small; it ignores the signals that are aimed at the kernel.
 _GUARD = 'trap "" INT TERM HUP; read line; kill -s KILL -- "-$1" 2>/dev/null || kill -s KILL "$1" 2>/dev/null'
-_SPAWN = "import sys; sys.path[:] = sys.argv[2:]; import nbdist.rank.main as m; m.run_spawned(int(sys.argv[1]))"
+_SPAWN = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    f"from {run_spawned.__module__} import {run_spawned.__name__} as run; run(int(sys.argv[1]))"
+)
 
 
 class Link(Protocol):

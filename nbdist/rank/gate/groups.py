@@ -11,6 +11,8 @@ import torch.distributed as dist
 from nbdist.rank import torch_private
 from nbdist.rank.gate.signatures import Signature, digest_of
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 _TWIN_SECONDS = 60
 
 

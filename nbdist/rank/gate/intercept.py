@@ -24,6 +24,8 @@ from nbdist.rank.gate.passage import Passage
 from nbdist.rank.gate.tickets import Clerk
 from nbdist.records.messages import Checks
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 
 class Interceptor:
     def __init__(self, rank: int, gate: Gate, groups: Groups, ledger: Ledger) -> None:

@@ -12,6 +12,8 @@ from nbdist.rank import torch_private
 from nbdist.rank.gate.groups import Groups
 from nbdist.rank.gate.intercept import Interceptor
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 
 class DefaultGroup:
     """Lets code from a script call init_process_group and destroy_process_group."""

@@ -22,6 +22,8 @@ from typing import Any, Protocol
 
 from nbdist.records.messages import Post
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 _CLOSED = 0  # the lane of the post that says so
 _SPIN_SECONDS = 100e-6
 _LEAST_SLEEP = 1e-3

@@ -19,6 +19,8 @@ from nbdist.rank.gate import work
 from nbdist.rank.gate.ledger import Entry, Ledger
 from nbdist.rank.gate.machine import Gate, Ticket
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 # How long an asynchronous call waits for its peers before its caller goes on without them. Nearly all are
 # agreed by then and get the backend's own Work. Where one was not, later ones from that line hardly wait.
 HOLD_SECONDS = 0.02

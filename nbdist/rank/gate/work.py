@@ -15,6 +15,8 @@ import torch.distributed as dist
 from nbdist.rank import torch_private
 from nbdist.rank.gate.machine import Released, Ticket
 
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
 Wait = Callable[[Ticket, float | None], bool]
 
 # C++ holds only the base of a Python subclass: without these references its wait() would never return.

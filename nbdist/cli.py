@@ -104,7 +104,7 @@ def _check_report(path: Path) -> None:
 
 def _run(settings: options.Options, command: list[str], is_module: bool, report_path: str | None) -> int:
     # Imported late, so that --help and bad usage need not wait for torch.
-    from nbdist.world.console import Console
+    from nbdist.world.console.terminal import Console
     from nbdist.world.single_use import ScriptWorld
 
     world: ScriptWorld | None = None

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         invited = invitation.read(path)
         if os.stat(path).st_mode & 0o077:
             _tell(f"Other users can open {path}, and its key lets them run code as you. Use `chmod 600`.")
-        from nbdist.world.agent import Agent  # late, so that a bad file need not wait for torch
+        from nbdist.world.attach.agent import Agent
 
         Agent(path, invited).serve()
     except (UsageError, DistributedError, OSError) as error:

@@ -10,7 +10,8 @@ from typing import Any
 from nbdist.errors import UsageError
 from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
-from nbdist.world import host, options, placement, single_use
+from nbdist.world import host, options, single_use
+from nbdist.world.launch import placement
 from nbdist.world.options import Options
 
 _PRECISIONS = ("no", "fp16", "bf16", "fp8")

@@ -11,7 +11,7 @@ from typing import Any
 from nbdist.errors import UsageError
 from nbdist.records import codec
 from nbdist.records.outcome import FORMAT, Outcome
-from nbdist.views.text import render_text
+from nbdist.views.report.text import render_text
 
 MAX_FILE_BYTES = 512_000_000
 
@@ -28,7 +28,7 @@ class Report(Outcome):
         if path.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=1) + "\n"
         elif path.suffix.lower() in (".html", ".htm"):
-            from nbdist.views.html import render_page
+            from nbdist.views.report.html import render_page
 
             text = render_page(self)
         else:
@@ -48,7 +48,7 @@ class Report(Outcome):
         return render_text(self)
 
     def _repr_html_(self) -> str:
-        from nbdist.views.html import render_html
+        from nbdist.views.report.html import render_html
 
         return render_html(self)
 

@@ -5,17 +5,17 @@ import random
 
 import pytest
 
-from nbdist.diagnosis import diff_output, diff_values, graph, trace
+from nbdist.diagnosis.compare import diff_output, diff_values, graph, trace
 from nbdist.records.calls import Call
 from nbdist.records.diff import Entry, Survey, Tolerance
 from nbdist.records.frames import Frame, ThreadStack
 from nbdist.records.graph import Graph, Node
 from nbdist.records.trace import History, Traced
-from nbdist.views.compare import Grid, Remark, Row, Sheet
-from nbdist.views.diff import diff_view
-from nbdist.views.diff_output import output_view
-from nbdist.views.stacks import StackView, merge
-from nbdist.views.trace import trace_view
+from nbdist.views.compare.diff import diff_view
+from nbdist.views.compare.diff_output import output_view
+from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet
+from nbdist.views.compare.stacks import StackView, merge
+from nbdist.views.compare.trace import trace_view
 
 
 def frames(*lines, source="step()"):

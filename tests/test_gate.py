@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from nbdist.rank.gate.machine import Gate, Released, Ticket
+from nbdist.rank.gate.agreement import Gate, Released, Ticket
 from nbdist.rank.gate.mailbox import SLOTS, Mailbox
 from nbdist.wire.descriptors import anonymous_file
 

@@ -12,7 +12,8 @@ import pytest
 import nbdist
 from nbdist.errors import UsageError
 from nbdist.records.status import Live, LiveRank
-from nbdist.views import live, marks, timeline, waitfor
+from nbdist.views import live, marks
+from nbdist.views.report import timeline, wait_graph
 
 FAILURES = {
     "mismatch": "x = torch.ones(1, 2, 5) if rank == 1 else torch.ones(1, 5)\ndist.broadcast(x, src=0)",
@@ -98,7 +99,7 @@ def test_equal_exceptions_merge_and_keep_their_own_shapes(reports):
 
 
 def test_cycle_is_drawn_in_order(reports):
-    picture = waitfor.picture(reports["cycle"].findings[0], reports["cycle"])
+    picture = wait_graph.picture(reports["cycle"].findings[0], reports["cycle"])
     assert [box.name for box in picture.boxes] == ["rank 0", "rank 1", "rank 2"]
     assert len(picture.arrows) == 3 and picture.caption.endswith("Rank 2 waits in recv for rank 0.")
 

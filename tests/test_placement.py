@@ -8,9 +8,10 @@ import pytest
 
 import nbdist
 from nbdist.errors import UsageError
-from nbdist.world import machine, options, placement, trial
-from nbdist.world.machine import Gpu, Machine
-from nbdist.world.placement import Seat
+from nbdist.world import options
+from nbdist.world.launch import fork_check, hardware, placement
+from nbdist.world.launch.hardware import Gpu, Machine
+from nbdist.world.launch.placement import Seat
 
 CPU = Machine(physical_cores=8, usable_cores=tuple(range(8)), backends={"gloo": ("cpu", "cuda")})
 
@@ -163,12 +164,12 @@ def test_the_drivers_list_is_followed_through_cuda_visible_devices(tmp_path):
     (tmp_path / "0000:af:00.0").mkdir()
     (tmp_path / "0000:af:00.0" / "local_cpulist").write_text("0-1,8\n")
     listed = "535.1, GPU-aa11, 00000000:3B:00.0, Card A\n535.1, GPU-bb22, 00000000:AF:00.0, Card B, rev 2\nnoise\n"
-    driver, cards = machine.parse_cards(listed, tmp_path)
+    driver, cards = hardware.parse_cards(listed, tmp_path)
     assert (driver, cards) == ("535.1", (Gpu("Card A", "GPU-aa11"), Gpu("Card B, rev 2", "GPU-bb22", (0, 1, 8))))
-    assert machine.visible_gpus(cards, None, 2) == cards
-    assert machine.visible_gpus(cards, "1,0", 2) == cards[::-1]
-    assert machine.visible_gpus(cards, "GPU-bb", 1) == cards[1:]
-    assert machine.visible_gpus(cards, "MIG-1", 1) == (Gpu(),)
+    assert hardware.visible_gpus(cards, None, 2) == cards
+    assert hardware.visible_gpus(cards, "1,0", 2) == cards[::-1]
+    assert hardware.visible_gpus(cards, "GPU-bb", 1) == cards[1:]
+    assert hardware.visible_gpus(cards, "MIG-1", 1) == (Gpu(),)
 
 
 def attached(*seats):
@@ -195,13 +196,13 @@ def test_attached_ranks_that_each_see_one_gpu_share_only_if_it_is_the_same():
 
 def test_a_fork_that_cannot_use_its_device_becomes_a_spawn():
     planned, children = plan(CPU), psutil.Process().children()
-    assert trial.settle(planned, "meta", "auto", lambda: None) is planned
-    settled = trial.settle(planned, "cuda:99", "auto", lambda: None)
+    assert fork_check.settle(planned, "meta", "auto", lambda: None) is planned
+    settled = fork_check.settle(planned, "cuda:99", "auto", lambda: None)
     assert settled.start_method == "spawn"
     assert settled.notices[0].startswith("The ranks are spawned, not forked: a forked process could not use cuda:99 (")
     assert "\n" not in settled.notices[0]
     with pytest.raises(UsageError, match="cannot be forked"):
-        trial.settle(planned, "cuda:99", "fork", lambda: None)
+        fork_check.settle(planned, "cuda:99", "fork", lambda: None)
     assert psutil.Process().children() == children
 
 

@@ -16,7 +16,7 @@ from nbdist.errors import UsageError
 from nbdist.wire import invitation
 from nbdist.wire.invitation import Invitation
 from nbdist.wire.signed import Forged, SignedChannel, Silent
-from nbdist.world import allocation
+from nbdist.world.attach import allocation
 
 KEY = bytes(range(32))
 

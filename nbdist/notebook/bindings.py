@@ -10,7 +10,7 @@ import ast
 from typing import Any
 
 from nbdist.notebook.session import Session
-from nbdist.wire import names
+from nbdist.wire.namespace import names
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

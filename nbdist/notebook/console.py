@@ -16,13 +16,13 @@ from nbdist.notebook.session import Session
 from nbdist.records.messages import Displayed
 from nbdist.records.words import name_ranks
 from nbdist.report import Report
-from nbdist.world.console import Console, labelled
-from nbdist.world.transcript import Progress
+from nbdist.world.console.terminal import Console, labelled
+from nbdist.world.console.transcript import Progress
 
 if TYPE_CHECKING:
     from nbdist.notebook.dashboard import Dashboard
     from nbdist.notebook.inspector import Inspector
-    from nbdist.world.cell import CellJob
+    from nbdist.world.supervise.cell_job import CellJob
 
 _QUICK_SECONDS = 1.0  # a cell that ends sooner gets no dashboard
 

@@ -17,12 +17,12 @@ from nbdist.records.frames import ThreadStack
 from nbdist.records.status import Status
 from nbdist.records.words import duration
 from nbdist.views import live
-from nbdist.views.stacks import MAIN_THREAD, StackView
+from nbdist.views.compare.stacks import MAIN_THREAD, StackView
 from nbdist.views.widgets import Widget
 from nbdist.world.options import parse_duration
 
 if TYPE_CHECKING:
-    from nbdist.world.cell import CellJob
+    from nbdist.world.supervise.cell_job import CellJob
 
 _REDRAW_SECONDS = 0.25
 _DISMISSAL_SECONDS = 1.0

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from nbdist.notebook.compare import CompareMagics
 from nbdist.notebook.hooks import Hooks
-from nbdist.notebook.magics import DistributedMagics
+from nbdist.notebook.magics.compare import CompareMagics
+from nbdist.notebook.magics.distributed import DistributedMagics
+from nbdist.notebook.magics.shapes import ShapeMagics
 from nbdist.notebook.session import Session
-from nbdist.notebook.shapes import ShapeMagics
 
 _MAGICS = [DistributedMagics, ShapeMagics, CompareMagics]
 

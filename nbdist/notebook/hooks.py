@@ -12,7 +12,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 from nbdist.errors import DistributedError, UsageError
 from nbdist.notebook.bindings import Bindings
 from nbdist.notebook.session import Session
-from nbdist.wire import names
+from nbdist.wire.namespace import names
 
 _STAYS_IN_KERNEL = re.compile(
     r"^\s*(%%(distributed|rank)\b|([\w\s,.\[\]()]+=\s*)?%dist_\w+|%(config|pdb|debug|\w*load_ext|autoreload|aimport)\b)"
@@ -92,7 +92,7 @@ class Hooks:
             holders = [rank for rank, held in world._names.items() if owner.partition(".")[0] in held]
             with contextlib.suppress(UsageError):
                 replies = (
-                    world._probe("variables:complete", owner, ranks=holders[:1], timeout=_COMPLETION_SECONDS)
+                    world._probe("execution.variables:complete", owner, ranks=holders[:1], timeout=_COMPLETION_SECONDS)
                     if holders
                     else {}
                 )

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.display import publish_display_data
 
-from nbdist.diagnosis.shapes import merge
+from nbdist.diagnosis.compare.shapes import merge
 from nbdist.errors import DistributedError, UsageError
 from nbdist.notebook import clicks
 from nbdist.notebook.session import Session
 from nbdist.records.shapes import Listing, Values
 from nbdist.records.words import duration, grouped, name_ranks, sentence
-from nbdist.views.shapes import ShapeView
-from nbdist.views.values import ValuesView, span
+from nbdist.views.compare.shapes import ShapeView
+from nbdist.views.compare.values import ValuesView, span
 from nbdist.world import cells
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Question:
         together = ", ".join(f"({each})" for each in self.expressions)
         uses = cells.prepare_expression(together).usage if together else None
         replies = world._probe(
-            f"probes.shapes:{probe}", tuple(self.expressions), *args, timeout=self.timeout, uses=uses
+            f"probes.shapes.inventory:{probe}", tuple(self.expressions), *args, timeout=self.timeout, uses=uses
         )
         answers: dict[int, Any] = {}
         for rank in range(world.size):

@@ -49,7 +49,7 @@ class Session:
         return self.raw_cell.count("\n", 0, start) + 1 if start >= 0 else 2
 
     def refuse_unknown_ranks(self, ranks: tuple[int, ...], settings: Options) -> None:
-        from nbdist.world import placement
+        from nbdist.world.launch import placement
 
         size = len(placement.plan(settings).devices)
         if max(ranks) >= size:
@@ -74,7 +74,7 @@ class Session:
         return self.world
 
     def reset(self, flags: Mapping[str, Any]) -> World:
-        from nbdist.world import placement
+        from nbdist.world.launch import placement
 
         kept = {**self._flags, **flags}
         placement.plan(self.settings(kept))  # a bad request must not cost the running ranks
@@ -87,7 +87,7 @@ class Session:
             world.close()
 
     def _start(self, settings: Options) -> World:
-        from nbdist.world.console import default_console
+        from nbdist.world.console.terminal import default_console
         from nbdist.world.world import World
 
         return World._with(settings, self.shell.user_ns, default_console())

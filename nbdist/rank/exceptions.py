@@ -9,8 +9,9 @@ from types import FrameType
 
 import torch
 
-from nbdist.rank import stacks, syntax
+from nbdist.rank import stacks
 from nbdist.rank.interrupts import time_limit
+from nbdist.rank.recorder import syntax
 from nbdist.records.frames import Frame, Raised
 
 _MOST_LINKED = 24

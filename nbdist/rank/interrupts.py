@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from nbdist.rank import late_signals
-from nbdist.rank.gate.machine import Gate
+from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.stacks import frames_from
 from nbdist.wire import sources
 

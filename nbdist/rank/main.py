@@ -21,11 +21,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from nbdist.rank import exceptions, frameworks, late_signals, prompts, tasks
+from nbdist.rank import exceptions, frameworks, late_signals, tasks
+from nbdist.rank.execution import prompts
 from nbdist.rank.runtime import Rank
 from nbdist.records.messages import Descriptors, Ready, Setup
-from nbdist.wire import descriptors, inheritance, pickling
+from nbdist.wire import descriptors
 from nbdist.wire.channel import Channel
+from nbdist.wire.namespace import inheritance, pickling
 
 _MEETING_TIME = datetime.timedelta(minutes=30)  # the kernel watches the start, and can be interrupted
 _WATCHDOG_TIME = datetime.timedelta(days=7)

@@ -6,7 +6,8 @@ import dataclasses
 import traceback
 from types import FrameType
 
-from nbdist.rank import counters, frameworks, torch_private
+from nbdist.rank import frameworks, torch_private
+from nbdist.rank.branches import rewriting
 from nbdist.rank.frameworks import ddp
 from nbdist.rank.gate import work
 from nbdist.rank.runtime import Rank
@@ -30,7 +31,7 @@ def evidence(rank: Rank, open_calls: tuple[Call, ...], took_part: bool) -> Evide
     )
     if not took_part:
         return facts
-    taken = dict(counters.taken)
+    taken = dict(rewriting.taken)
     functions = {frame.f_code.co_name for frame in _failure_frames(rank)}
     # A backward pass that was stopped leaves parameters without gradients too, and they are not unused.
     stopped_in_backward = "_engine_run_backward" in functions
@@ -39,7 +40,7 @@ def evidence(rank: Rank, open_calls: tuple[Call, ...], took_part: bool) -> Evide
         facts,
         open_calls=tuple(map(ddp.name_bucket, open_calls)),
         recent=tuple(call for call in rank.ledger.calls(_RECENT) if call.cell == rank.ledger.cell),
-        branches={key: counters.known[key] for key in taken if key in counters.known},
+        branches={key: rewriting.known[key] for key in taken if key in rewriting.known},
         taken=taken,
         mid_step=in_a_model or any(call.origin for call in open_calls),
         tallies=rank.ledger.tallies(open_calls),

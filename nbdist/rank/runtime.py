@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nbdist.rank.execution.output import Output
+from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.groups import Groups
 from nbdist.rank.gate.intercept import Interceptor
-from nbdist.rank.gate.ledger import Ledger
-from nbdist.rank.gate.lifecycle import DefaultGroup
-from nbdist.rank.gate.machine import Gate
 from nbdist.rank.gate.mailbox import Mailbox
+from nbdist.rank.gate.patches import DefaultGroup
 from nbdist.rank.interrupts import Interrupts
-from nbdist.rank.output import Output
+from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.status import Observer
 from nbdist.records import messages
 from nbdist.records.calls import GoAhead
@@ -29,7 +29,7 @@ from nbdist.records.status import Status
 from nbdist.wire.channel import Channel
 
 if TYPE_CHECKING:
-    from nbdist.rank.shell import RankShell
+    from nbdist.rank.execution.shell import RankShell
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
@@ -63,7 +63,7 @@ class Rank:
     @property
     def shell(self) -> RankShell:
         if self._shell is None:
-            from nbdist.rank import shell
+            from nbdist.rank.execution import shell
 
             self._shell = shell.start(self.namespace, self._print)
         return self._shell

@@ -14,12 +14,13 @@ import psutil
 import torch
 
 from nbdist.rank import stacks
-from nbdist.rank.gate.ledger import Entry, Ledger
-from nbdist.rank.gate.machine import Gate, OpenTicket
+from nbdist.rank.gate.agreement import Gate, OpenTicket
+from nbdist.rank.recorder.ledger import Entry, Ledger
 from nbdist.records.calls import Wait
 from nbdist.records.frames import ThreadStack
 from nbdist.records.status import Status
-from nbdist.wire import names, sources
+from nbdist.wire import sources
+from nbdist.wire.namespace import names
 
 # Names whose use suggests that a function communicates.
 _COMMUNICATION = re.compile(

@@ -13,9 +13,11 @@ import time
 import traceback
 from typing import Any
 
-from nbdist.rank import branches, counters, exceptions, prompts, stacks, variables
+from nbdist.rank import exceptions, stacks
+from nbdist.rank.branches import installing, rewriting
+from nbdist.rank.execution import prompts, variables
 from nbdist.rank.frameworks import ddp
-from nbdist.rank.gate.machine import Released
+from nbdist.rank.gate.agreement import Released
 from nbdist.rank.runtime import Rank
 from nbdist.records.evidence import Summary
 from nbdist.records.messages import Checks, Done, Task
@@ -48,8 +50,8 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
     rank.default_group.restore()
     rank.groups.begin_cell()
     rank.ledger.begin_cell(task.cell)
-    counters.taken.clear()
-    branches.count_in_imports(checks.branches)
+    rewriting.taken.clear()
+    installing.count_in_imports(checks.branches)
     rank.interceptor.checks = checks
     started = time.monotonic()
     done = run_task(rank, task)
@@ -86,7 +88,7 @@ def run_task(rank: Rank, task: Task) -> Done:
     try:
         action = getattr(importlib.import_module(f"nbdist.rank.{module}"), name)
         # A probe needs the gate too, to be kept from starting a collective.
-        if task.checks.collectives if task.checks else module.startswith(("probes", "prompts")):
+        if task.checks.collectives if task.checks else module.startswith(("probes", "execution.prompts")):
             for notice in rank.interceptor.install():
                 rank.notice(notice)
         try:

@@ -93,7 +93,7 @@ def frame_at(filename: str, line: int | None, function: str) -> Frame:
 
 
 def visible(places: Sequence[tuple[str, str]]) -> list[int]:
-    """Of a stack's files and functions, outermost first, the frames between nbdist's call of the user's code and its gate."""
+    """Of files and functions, outermost first, those between our call of the user's code and the gate."""
     kept: list[int] = []
     seen_user = inside = False
     for index, (filename, function) in enumerate(places):

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from nbdist.errors import UsageError
 from nbdist.records.messages import Cell
-from nbdist.wire import names, sources
+from nbdist.wire import sources
+from nbdist.wire.namespace import names
 from nbdist.world import host
 
 _numbers = itertools.count(1)

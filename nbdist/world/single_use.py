@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbdist.report import Report
-from nbdist.wire import names
+from nbdist.wire.namespace import names
 from nbdist.world import host
-from nbdist.world.console import Console, default_console
+from nbdist.world.console.terminal import Console, default_console
 from nbdist.world.options import Options
 from nbdist.world.world import World
 
@@ -61,12 +61,12 @@ def call(
             del namespace[names.FORKED_CALL]
     with world:
         if environment:
-            world._probe("script:set_environment", dict(environment))
+            world._probe("execution.scripts:set_environment", dict(environment))
         if world._plan.start_method != "fork":
             return world.call(function, *args, **kwargs)
         with world._turn():
             return world._results(
-                world._execute("execute:function", (None,), range(world.size), settings), "The result"
+                world._execute("execution.cells:function", (None,), range(world.size), settings), "The result"
             )
 
 
@@ -78,4 +78,4 @@ class ScriptWorld(SingleUse):
 
     def run_script(self, command: list[str], is_module: bool) -> None:
         with self._turn():
-            self._execute("script:run", (command, is_module), range(self.size), self._options)
+            self._execute("execution.scripts:run", (command, is_module), range(self.size), self._options)

@@ -15,8 +15,8 @@ import torch
 from nbdist.errors import UsageError
 from nbdist.records.messages import Surroundings
 from nbdist.records.words import name_ranks, quoted
-from nbdist.wire import names, pickling
-from nbdist.wire.pickling import Parcel
+from nbdist.wire.namespace import names, pickling
+from nbdist.wire.namespace.pickling import Parcel
 
 _ABSENT = object()
 

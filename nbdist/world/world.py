@@ -15,15 +15,16 @@ from nbdist.errors import DistributedError, UsageError
 from nbdist.records.messages import Checks, Done, Task
 from nbdist.records.words import grouped, name_ranks, rank_ranges, sentence
 from nbdist.report import Report
-from nbdist.wire import names, pickling
-from nbdist.wire.pickling import Parcel
-from nbdist.world import cells, host, options, placement, start
-from nbdist.world.cell import CellJob
-from nbdist.world.console import Console, default_console
-from nbdist.world.crew import Crew
-from nbdist.world.driver import Driver, on_interrupt
-from nbdist.world.job import Job
+from nbdist.wire.namespace import names, pickling
+from nbdist.wire.namespace.pickling import Parcel
+from nbdist.world import cells, host, options
+from nbdist.world.console.driver import Driver, on_interrupt
+from nbdist.world.console.terminal import Console, default_console
+from nbdist.world.launch import placement, start
 from nbdist.world.options import Options
+from nbdist.world.rank_set import Crew
+from nbdist.world.supervise.cell_job import CellJob
+from nbdist.world.supervise.job import Job
 from nbdist.world.sync import Pulled, Sync
 
 Ranks = int | str | Collection[int] | None
@@ -83,7 +84,7 @@ class World:
         for notice in dict.fromkeys([*self._plan.notices, *(n for r in self._crew.ready.values() for n in r.notices)]):
             self._console.notice(notice)
         if settings := host.autoreload():
-            self._ask("execute:prepare_autoreload", (settings,), self._crew.alive)
+            self._ask("execution.cells:prepare_autoreload", (settings,), self._crew.alive)
 
     @property
     def size(self) -> int:
@@ -111,7 +112,9 @@ class World:
             except Exception as error:
                 raise UsageError(f"The function or an argument cannot be sent to the ranks: {error}.") from None
             self._update(names.Usage(needs=set(parcel.reads), in_functions=set(parcel.reads)), ranks)
-            return self._results(self._execute("execute:function", (parcel,), ranks, self._options), "The result")
+            return self._results(
+                self._execute("execution.cells:function", (parcel,), ranks, self._options), "The result"
+            )
 
     def push(self, *variables: str | Mapping[str, Any], **values: Any) -> None:
         """Set variables on the living ranks: by their names in the namespace, as a mapping, or as keywords."""
@@ -130,7 +133,7 @@ class World:
         with self._turn():
             chosen = self._select(self._crew.alive if ranks is None else ranks)
             self._update(prepared.usage, chosen)
-            job = self._execute("execute:expression", (prepared.cell,), chosen, self._options, is_cell=False)
+            job = self._execute("execution.cells:expression", (prepared.cell,), chosen, self._options, is_cell=False)
             values = dict(zip(chosen, self._results(job, f"`{expression.strip()}`"), strict=True))
             if ranks is None and len(chosen) < self.size:
                 self._console.notice(f"{sentence(name_ranks(self._crew.dead, 'is', 'are'))} dead, and gave None.")
@@ -166,7 +169,7 @@ class World:
             self._update(prepared.usage, chosen)
             self._flags |= prepared.cell.flags | host.future_flags()
             cell = dataclasses.replace(prepared.cell, autoreload=host.autoreload(), flags=self._flags)
-            job = self._execute("execute:cell", (cell,), chosen, settings)
+            job = self._execute("execution.cells:cell", (cell,), chosen, settings)
             assert job.report
             return job.report
 
@@ -199,7 +202,7 @@ class World:
             if not failure or not held:
                 raise UsageError("There is no failure to debug: no rank was stopped in the last distributed cell.")
             blamed = [rank for finding in failure.findings[:1] for rank in finding.ranks if rank in held]
-            for done in self._ask("prompts:post_mortem", (), held, first_rank=(blamed or held)[0]).values():
+            for done in self._ask("execution.prompts:post_mortem", (), held, first_rank=(blamed or held)[0]).values():
                 if done.exception:
                     raise UsageError(done.exception.message)
 
@@ -261,7 +264,7 @@ class World:
 
     def _follow_surroundings(self) -> None:
         if changes := self._sync.surroundings(host.history()):
-            self._ask("variables:follow_kernel", (changes,), self._crew.alive)
+            self._ask("execution.variables:follow_kernel", (changes,), self._crew.alive)
 
     def _update(self, usage: names.Usage, ranks: Collection[int]) -> None:
         self._follow_surroundings()
@@ -270,7 +273,7 @@ class World:
 
     def _deliver(self, parcel: Parcel, targets: dict[str, tuple[int, ...]]) -> str:
         ranks = sorted({rank for each in targets.values() for rank in each})
-        replies = self._ask("variables:receive", (parcel, targets), ranks)
+        replies = self._ask("execution.variables:receive", (parcel, targets), ranks)
         errors = [done.exception for done in replies.values() if done.exception]
         self._select(ranks)  # names any that died of it
         return f"{errors[0].type}: {errors[0].message}" if errors else ""
@@ -302,7 +305,7 @@ class World:
         assert job.report
         report = job.report = self._worded(job.report)
         self._note_variables(job)
-        if action == "execute:cell":
+        if action == "execution.cells:cell":
             self._show_last_values(job)
         if is_cell:
             self._failure = None if report.status == "ok" else report

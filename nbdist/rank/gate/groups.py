@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.rank.gate.signatures import Signature, digest_of
+from nbdist.records.signatures import Signature, digest_of
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 

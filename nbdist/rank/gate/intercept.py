@@ -15,13 +15,14 @@ import torch
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.rank.gate import operations, work
+from nbdist.rank.gate import work
+from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.groups import Group, Groups
-from nbdist.rank.gate.ledger import Ledger
-from nbdist.rank.gate.machine import Gate
-from nbdist.rank.gate.operations import Operation
-from nbdist.rank.gate.passage import Passage
+from nbdist.rank.gate.hold_policy import Passage
 from nbdist.rank.gate.tickets import Clerk
+from nbdist.rank.recorder import operations
+from nbdist.rank.recorder.ledger import Ledger
+from nbdist.rank.recorder.operations import Operation
 from nbdist.records.messages import Checks
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack

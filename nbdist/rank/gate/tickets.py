@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from nbdist.rank import callsite, frameworks
+from nbdist.rank import frameworks
 from nbdist.rank.gate import values
+from nbdist.rank.gate.agreement import Ticket
 from nbdist.rank.gate.groups import Group
-from nbdist.rank.gate.ledger import Entry, Ledger
-from nbdist.rank.gate.machine import Ticket
-from nbdist.rank.gate.operations import Operation, tensors_in
-from nbdist.rank.gate.signatures import Arguments, digest_of, sign
+from nbdist.rank.recorder import callsite
+from nbdist.rank.recorder.ledger import Entry, Ledger
+from nbdist.rank.recorder.operations import Operation, tensors_in
+from nbdist.records.signatures import Arguments, digest_of, sign
 
 _MOST_SIGNATURES = 4096
 _transfer_lane = functools.lru_cache(maxsize=4096)(digest_of)

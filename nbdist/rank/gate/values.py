@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from nbdist.rank.gate.signatures import digest_of
+from nbdist.records.signatures import digest_of
 
 # gloo copies these operations' memory as it lies, which is right only for dense tensors in the same order.
 _BY_MEMORY_ORDER = ("broadcast", "all_reduce", "reduce")

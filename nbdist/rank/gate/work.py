@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.rank.gate.machine import Released, Ticket
+from nbdist.rank.gate.agreement import Released, Ticket
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from nbdist.rank.probes import compare_names, compare_shards, diff_tensors
+from nbdist.rank.probes import naming, sharding
+from nbdist.rank.probes.diff import measuring
 from nbdist.rank.runtime import Rank
 from nbdist.records.calls import Shape
 from nbdist.records.graph import Graph, Names, Node
@@ -16,10 +17,10 @@ MOST_NODES = 250_000
 
 
 def backward_graph(rank: Rank, cell: Cell) -> Graph:
-    tensor = compare_names.evaluate(rank, cell)
+    tensor = naming.evaluate(rank, cell)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"it is of type {type(tensor).__name__}, and a tensor such as the loss is needed")
-    holdings, twins = compare_names.holdings(rank.namespace), compare_shards.gathered_twins()
+    holdings, twins = naming.holdings(rank.namespace), sharding.gathered_twins()
     names: dict[int, Names] = {}
     for variable, tensors in holdings.items():
         for name, each in tensors:
@@ -99,10 +100,10 @@ def _shape(function: Any) -> Shape | None:
 def _state(gradient: Any) -> str:
     if gradient is None:
         return "none"
-    values = (gradient._local_tensor if compare_shards.is_dtensor(gradient) else gradient).detach()
+    values = (gradient._local_tensor if sharding.is_dtensor(gradient) else gradient).detach()
     try:
         values = values.coalesce().values() if values.is_sparse else values
-        if not values.numel() or not diff_tensors.has_its_memory(values):
+        if not values.numel() or not measuring.has_its_memory(values):
             return "set"
         return "not finite" if not values.isfinite().all() else "set" if values.any() else "zero"
     except RuntimeError:  # a layout or device whose values cannot be read

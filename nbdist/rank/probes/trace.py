@@ -6,7 +6,7 @@ import dataclasses
 import time
 
 from nbdist.rank.frameworks import ddp
-from nbdist.rank.gate.ledger import HISTORY
+from nbdist.rank.recorder.ledger import HISTORY
 from nbdist.rank.runtime import Rank
 from nbdist.records.calls import Call
 from nbdist.records.trace import History, Traced

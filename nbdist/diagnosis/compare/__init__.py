@@ -1,0 +1,1 @@
+"""Lining up the ranks' values, output, graphs, shapes and calls."""

@@ -1,0 +1,1 @@
+"""The magics, and the parsing of their flags."""

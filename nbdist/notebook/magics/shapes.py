@@ -1,0 +1,76 @@
+"""`%dist_shapes`."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from nbdist.errors import UsageError
+from nbdist.notebook import clicks
+from nbdist.notebook.magics.flags import Flags
+from nbdist.notebook.session import Session
+from nbdist.notebook.tracebacks import briefly
+from nbdist.world.options import parse_duration
+
+_FLAG = re.compile(r"(?:^|\s)--(?:timeout\s+\S+|[a-z]\S*)")
+
+
+@magics_class
+class ShapeMagics(Magics):
+    @line_magic
+    @no_var_expand
+    @briefly
+    def dist_shapes(self, line: str) -> None:
+        """%dist_shapes model batch["input_ids"]
+
+        Compare tensors, batches, modules and optimizers between the ranks. With no expression: every variable, and
+        the locals of the functions that the last failure stopped. Nothing is gathered or changed, so this works
+        after a failure and beside a dead rank.
+
+        --differences  Show only what differs between ranks.
+        --values       Show the minimum, maximum, mean, NaN and infinity counts and histogram of the named tensors.
+        --timeout T    Give up on a rank after T. The default is 30s.
+        """
+        from nbdist.notebook.inspector import PATIENCE_SECONDS, Inspector, Question
+
+        flags = Flags("%dist_shapes")
+        flags.add_argument("--differences", action="store_true")
+        flags.add_argument("--values", action="store_true")
+        flags.add_argument("--timeout", default=PATIENCE_SECONDS)
+        given = "".join(match.group() for match in _FLAG.finditer(line))
+        options, expressions = flags.read(given), split_expressions(_FLAG.sub(" ", line))
+        if options["values"] and not expressions:
+            raise UsageError("Name a tensor, as in `%dist_shapes --values loss`.")
+        question = Question(expressions, options["differences"], parse_duration(options["timeout"]))
+        world = Session.of(self.shell).running()
+        view = question.shapes(world)
+        if options["values"]:
+            tensors = [i.name for i in view.inventory.items if any(v.facts and v.facts.dtype for v in i.variants)]
+            if others := [each for each in expressions if each not in tensors]:
+                raise UsageError(f"--values needs a tensor, and `{others[0]}` is not one. Name a part of it.")
+            display(*(question.values(world, each) for each in expressions))
+        elif clicks.can_be_clicked(self.shell):
+            Inspector(self.shell, question, view)
+        else:
+            display(view)
+
+
+def split_expressions(text: str) -> tuple[str, ...]:
+    """Spaces or commas separate expressions, and each is as long as it can be: `x[0, 1] a + b` is two."""
+    found: list[str] = []
+    while (text := text.strip().lstrip(", ")) and not text.startswith("#"):
+        for end in reversed([match.end() for match in re.finditer(r"\S+", text)]):
+            try:
+                node = ast.parse(text[:end], mode="eval").body
+            except (SyntaxError, ValueError, RecursionError, MemoryError):
+                continue
+            parts = node.elts if isinstance(node, ast.Tuple) else [node]
+            found += [ast.get_source_segment(text, part) or "" for part in parts]
+            text = text[end:]
+            break
+        else:
+            raise UsageError(f"{text!r} is not an expression. Give names, as in `%dist_shapes model batch`.")
+    return tuple(dict.fromkeys(found))

@@ -1,0 +1,38 @@
+"""What %dist_status prints."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from nbdist.records.words import duration
+from nbdist.views.report.text import columns
+from nbdist.world.options import Options
+
+if TYPE_CHECKING:
+    from nbdist.world.world import World
+
+
+def headline(world: World) -> str:
+    plan = world._plan
+    kinds = ", ".join(dict.fromkeys(device.partition(":")[0] for device in plan.devices))
+    return f"{world.size} rank{'s' * (world.size > 1)} on {kinds} ({plan.backend}, {plan.start_method})."
+
+
+def describe(world: World, settings: Options) -> str:
+    plan, crew = world._plan, world._crew
+    busy = world._job.unfinished if world._job else ()
+    ranks = [("rank", "pid", "host", "device", "state")]
+    for rank in range(world.size):
+        state = f"dead: {crew.dead[rank].reason}" if rank in crew.dead else "busy" if rank in busy else "ready"
+        ranks.append((str(rank), str(crew.ready[rank].pid), crew.ready[rank].host, plan.devices[rank], state))
+    choices = {
+        "backend": plan.backend,
+        "start method": plan.start_method,
+        "devices": ", ".join(dict.fromkeys(plan.devices)),
+        "threads": str(plan.threads),
+        "checks": "on" if settings.check else "off",
+        "timeout": duration(settings.timeout) if settings.timeout else "none",
+    }
+    reasons = [(name, value, plan.reasons.get(name, "")) for name, value in choices.items()]
+    advice = ["%dist_reset starts a whole world again."] * bool(crew.dead)
+    return "\n\n".join([headline(world), columns(ranks), columns(reasons), *advice])

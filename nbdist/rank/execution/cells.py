@@ -1,0 +1,120 @@
+"""Running the user's code: a cell, an expression or a function."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import functools
+import inspect
+import time
+import traceback
+import types
+from typing import Any
+
+from nbdist.rank.branches import installing, rewriting
+from nbdist.rank.execution import prompts, variables
+from nbdist.rank.runtime import Rank
+from nbdist.records.messages import Cell, Displayed
+from nbdist.records.words import duration
+from nbdist.wire import sources
+from nbdist.wire.namespace import names, pickling
+from nbdist.wire.namespace.pickling import Parcel
+
+_LAST_VALUE = "__nbdist_value__"
+
+
+def cell(rank: Rank, cell: Cell) -> Displayed | None:
+    """Returns the display of the last expression."""
+    shell = rank.shell
+    if cell.autoreload:
+        shell.reload_edited_modules(cell.autoreload)
+    started = time.perf_counter()
+    with shell.builtin_trap:
+        shell.events.trigger("pre_execute")
+        try:
+            value = _evaluate(rank, cell)
+            if cell.timed:
+                print(f"Wall time: {duration(time.perf_counter() - started)}")
+            silenced = value is None or shell.displayhook.semicolon_at_end_of_expression(cell.code)
+            if silenced:
+                return None
+            rank.namespace["_"] = value
+            return _display(rank, value)
+        finally:
+            shell.events.trigger("post_execute")  # shows figures
+
+
+def _display(rank: Rank, value: Any) -> Displayed | None:
+    """As in any cell, a value that cannot be shown does not fail the code that made it."""
+    try:
+        return rank.shell.format(value)
+    except Exception as error:
+        rank.notice(f"The last value cannot be shown: its repr raised {type(error).__name__}.")
+        return None
+
+
+def expression(rank: Rank, cell: Cell) -> Parcel | str:
+    return variables.send_back(rank, _evaluate(rank, cell))
+
+
+def function(rank: Rank, parcel: Parcel | None) -> Parcel | str:
+    """Call a packed `(function, args, kwargs)`, or with None the one that came through the fork."""
+    variables.provide_names(rank, replace=False)
+    packed = parcel and pickling.unpack(parcel, rank.namespace, rank_device=str(rank.device))
+    target, args, kwargs = packed or rank.namespace.pop(names.FORKED_CALL)
+    if rank.interceptor.checks.branches:
+        installing.count_in_existing([target, *rank.namespace.values()])
+    variables.watch(rank)
+    value = target(*args, **kwargs)
+    value = _loop().run_until_complete(value) if inspect.iscoroutine(value) else value
+    prompts.stop_stepping()
+    return variables.send_back(rank, value)
+
+
+def prepare_autoreload(rank: Rank, settings: dict[str, Any]) -> None:
+    rank.shell.reload_edited_modules(settings)
+
+
+def _evaluate(rank: Rank, cell: Cell) -> Any:
+    sources.register(sources.Source(cell.filename, cell.label, cell.code))
+    variables.provide_names(rank)
+    tree = ast.parse(cell.code, cell.filename)
+    bindings = [(statement.end_lineno or 0, names.bound_by(statement)) for statement in tree.body]
+    installing.spare_from_compilers(tree, rank.namespace)
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+        # Kept in the same frame as the rest, so that a debugger steps onto it like any other line.
+        target = ast.copy_location(ast.Name(_LAST_VALUE, ast.Store()), last)
+        tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+    if rank.interceptor.checks.branches:
+        installing.count_in_existing(rank.namespace.values())
+        rewriting.add_counters(tree, cell.filename)
+    code = compile(tree, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | cell.flags, dont_inherit=True)
+    variables.watch(rank)
+    reached = float("inf")
+    try:
+        _run(code, rank.namespace)
+        return rank.namespace.pop(_LAST_VALUE, None)
+    except BaseException as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        reached = next((line or 0 for frame, line in frames if frame.f_code.co_filename == cell.filename), 0)
+        raise
+    finally:
+        prompts.stop_stepping()
+        variables.note_bound({name for end, bound in bindings if end < reached for name in bound})
+
+
+def _run(code: types.CodeType, namespace: dict[str, Any]) -> None:
+    coroutine = eval(code, namespace)
+    if code.co_flags & inspect.CO_COROUTINE:
+        task = _loop().create_task(coroutine)
+        try:
+            _loop().run_until_complete(task)
+        finally:
+            task.cancel()  # after an interrupt, it must not go on in the next cell that awaits
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop

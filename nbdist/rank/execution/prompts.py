@@ -1,0 +1,155 @@
+"""`input()` and the debugger on a rank: both ask the user through the kernel."""
+
+from __future__ import annotations
+
+import builtins
+import getpass
+import io
+import itertools
+import os
+import pdb
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from nbdist.rank import stacks
+from nbdist.rank.gate.agreement import Released
+from nbdist.rank.runtime import Rank
+from nbdist.records.frames import Stack
+from nbdist.records.messages import Prompt
+from nbdist.wire import sources
+
+# ipykernel puts a subclass of its own in pdb.Pdb.
+_Pdb: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
+
+_asking = threading.Lock()
+_debugger: Debugger | None = None
+_other_tracer: Any = None  # such as a coverage tool's, from before the debugger took over
+
+
+class Abandoned(Released):
+    """The cell was stopped while this rank was at a prompt. pdb would catch a KeyboardInterrupt."""
+
+
+def ask(rank: Rank, kind: str, text: str, stack: Stack = ()) -> str:
+    with _asking:
+        while not rank.answers.empty():
+            rank.answers.get()
+        rank.output.flush()
+        if not rank.interrupts.requested:
+            rank.send(Prompt(rank.job, kind, text, stack))
+        while not rank.interrupts.requested:
+            try:
+                answer = rank.answers.get(timeout=0.05)
+            except (queue.Empty, KeyboardInterrupt):
+                continue
+            if answer.text is None:
+                raise (RuntimeError if kind == "debugger" else EOFError)(answer.error)
+            return answer.text
+        raise Abandoned
+
+
+class _Commands:
+    def __init__(self, read: Callable[[], str]) -> None:
+        self.readline = read
+
+
+class Debugger(_Pdb):
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._printed = rank, io.StringIO()
+        commands: Any = _Commands(self._read_command)
+        super().__init__(completekey="", stdin=commands, stdout=self._printed, nosigint=True, readrc=False)
+        self.prompt, self.use_rawinput = "", False
+        self.has_stopped = False
+
+    def _read_command(self) -> str:
+        printed, self.has_stopped = self._printed.getvalue(), True
+        self._printed.seek(0)
+        self._printed.truncate()
+        return ask(self._rank, "debugger", printed, stacks.as_stack(self.stack[: self.curindex + 1])) + "\n"
+
+    def interaction(self, *args: Any) -> None:
+        try:
+            super().interaction(*args)
+        finally:
+            self.forget()  # pdb skips this after an exception, and newer ones leave the frame in its globals
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """Never in nbdist, nor in what its gate calls: peers may be counting on that call."""
+        return super().stop_here(frame) and any(each is frame for each, _ in _visible(frame)[-1:])
+
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        """Stepping off a cell's end just ends it, but a breakpoint on its last line has nowhere else to stop."""
+        if frame.f_code.co_name != "<module>" or not self.has_stopped:
+            super().user_return(frame, return_value)
+
+    def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
+        positions = _visible(f) if f else stacks.visible(traceback.walk_tb(t))
+        positions = positions or super().get_stack(f, t)[0]
+        users = [i for i, (frame, _) in enumerate(positions) if sources.is_users(frame.f_code.co_filename)]
+        return positions, users[-1] if users and not f else len(positions) - 1
+
+    def format_stack_entry(self, frame_lineno: tuple[FrameType, int], lprefix: str = ": ") -> str:
+        filename = self.canonic(frame_lineno[0].f_code.co_filename)
+        entry = super().format_stack_entry(frame_lineno, lprefix)
+        return entry.replace(filename, sources.label(frame_lineno[0].f_code.co_filename), 1)
+
+
+def _visible(frame: FrameType) -> list[stacks.Position]:
+    frames = list(stacks.frames_from(frame))
+    found = stacks.visible((each, each.f_lineno) for each in reversed(frames))
+    return found if any(sources.is_users(each.f_code.co_filename) for each, _ in found) else []
+
+
+def post_mortem(rank: Rank) -> None:
+    if rank.failure is not None and rank.failure.__traceback__:
+        debugger = Debugger(rank)
+        debugger.reset()
+        debugger.interaction(None, rank.failure.__traceback__)
+
+
+def stop_stepping() -> None:
+    """At a cell's end: drop the debugger's trace function and breakpoints, and no other tool's."""
+    global _debugger
+    if _debugger is not None:
+        debugger, _debugger = _debugger, None
+        debugger.clear_all_breaks()
+        debugger.set_continue()
+        sys.settrace(_other_tracer)
+
+
+def install(rank: Rank) -> None:
+    pid, calls = os.getpid(), itertools.count(1)
+
+    def stop_in(frame: FrameType, header: str | None = None) -> None:
+        global _debugger, _other_tracer
+        if os.getpid() != pid:
+            raise RuntimeError("A breakpoint cannot stop a worker process. Use num_workers=0 while debugging.")
+        if _debugger is None:
+            _debugger, _other_tracer = Debugger(rank), sys.gettrace()
+        if header:
+            _debugger.message(header)
+        _debugger.has_stopped = False
+        _debugger.set_trace(frame)
+
+    def set_trace(*args: Any, header: str | None = None, **kwargs: Any) -> None:
+        if os.environ.get("PYTHONBREAKPOINT") != "0":
+            stop_in(sys._getframe(1), header)
+
+    def on_one_rank(rank: int = 0, skip: int = 0, timeout_s: float = 0) -> None:
+        """Other ranks go on to their next collective, where torch's own version has a barrier."""
+        if next(calls) > skip and rank == dist.get_rank():
+            stop_in(sys._getframe(1))
+
+    originals = {id(pdb.set_trace): set_trace, id(dist.breakpoint): on_one_rank}
+    rank.namespace.update({name: originals[id(v)] for name, v in rank.namespace.items() if id(v) in originals})
+    sys.breakpointhook, sys.displayhook = set_trace, sys.__displayhook__
+    vars(pdb)["set_trace"], vars(dist)["breakpoint"] = set_trace, on_one_rank
+    vars(builtins)["input"] = lambda prompt="": ask(rank, "input", str(prompt))
+    vars(getpass)["getpass"] = lambda prompt="Password: ", stream=None: ask(rank, "password", prompt)

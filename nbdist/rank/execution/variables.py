@@ -1,0 +1,111 @@
+"""The rank's namespace: its six names, what the kernel sends, and what a cell assigned."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import logging
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.rank import exceptions
+from nbdist.rank.runtime import Rank
+from nbdist.records.messages import Surroundings
+from nbdist.wire.namespace import names, pickling
+from nbdist.wire.namespace.pickling import Parcel
+
+_before: dict[str, int] | None = None  # ids, so that `del` in a cell still frees memory
+_bound: set[str] = set()
+_reported: tuple[str, ...] = ()
+_provided = False
+
+
+def _own_names(rank: Rank) -> dict[str, Any]:
+    setup = rank.setup
+    values = (setup.rank, setup.local_rank, setup.world_size, rank.device, torch, dist)
+    return dict(zip(names.RANK_NAMES, values, strict=True))
+
+
+def provide_names(rank: Rank, replace: bool = True) -> None:
+    """`device` stays as a cell sets it. The other five always mean the same at the start of a cell."""
+    global _provided
+    for name, value in _own_names(rank).items():
+        found = rank.namespace.setdefault(name, value)
+        same = found is value or (type(found) is int and found == value)
+        if replace and not same and not (name == "device" and _provided):
+            rank.namespace[name] = value
+            if _provided:
+                rank.notice(f"An earlier cell rebound `{name}`; it has its usual meaning again.")
+    _provided |= replace
+
+
+def watch(rank: Rank) -> None:
+    global _before
+    _before = {name: id(value) for name, value in rank.namespace.items()}
+
+
+def note_bound(bound: set[str]) -> None:
+    """For names bound again to the object that they had, which their ids cannot show."""
+    _bound.update(bound)
+
+
+def changes(rank: Rank) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+    """The names assigned since `watch`, and all names if they are not the ones last reported."""
+    global _before, _reported
+    now = {name: id(value) for name, value in list(rank.namespace.items()) if names.is_variable(name)}
+    assigned = {name for name in now if _before.get(name) != now[name]} if _before is not None else set()
+    assigned, _before = assigned | _bound, None
+    _bound.clear()
+    changed, _reported = tuple(now) != _reported, tuple(now)
+    return tuple(assigned), _reported if changed else None
+
+
+def receive(rank: Rank, parcel: Parcel, for_ranks: dict[str, tuple[int, ...]]) -> None:
+    values = pickling.unpack(parcel, rank.namespace, rank_device=str(rank.device))
+    rank.namespace.update({name: value for name, value in values.items() if rank.number in for_ranks[name]})
+
+
+def follow_kernel(rank: Rank, changes: Surroundings) -> None:
+    if changes.directory and os.path.isdir(changes.directory):
+        os.chdir(changes.directory)
+    sys.path[:0] = [entry for entry in changes.path if entry not in sys.path]
+    for name, value in changes.environment:
+        if name in rank.setup.environment:
+            continue
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if changes.default_dtype:
+        torch.set_default_dtype(getattr(torch, changes.default_dtype.removeprefix("torch.")))
+    if changes.logging:
+        with contextlib.suppress(ValueError):  # a format of another style
+            logging.basicConfig(format=changes.logging[1])
+        logging.root.setLevel(changes.logging[0])
+    for module in changes.submodules:
+        with contextlib.suppress(ImportError):  # the cell that needs it will say so
+            importlib.import_module(module)
+
+
+def send_back(rank: Rank, value: Any) -> Parcel | str:
+    """A parcel, or why there can be none."""
+    try:
+        return pickling.pack(value, rank.namespace)
+    except Exception as error:
+        return f"{type(error).__name__}: {exceptions.record(error).message}"
+
+
+def complete(rank: Rank, text: str) -> list[str]:
+    """The attributes of a dotted name, found without running a property."""
+    first, *attributes = text.split(".")
+    value = rank.namespace[first]
+    for attribute in attributes:
+        inner = vars(value) if issubclass(type(value), torch.nn.Module) else {}
+        held = {**inner.get("_parameters", {}), **inner.get("_buffers", {}), **inner.get("_modules", {})}
+        value = held[attribute] if attribute in held else inspect.getattr_static(value, attribute)
+    return [name for name in dir(value) if name.isidentifier()]

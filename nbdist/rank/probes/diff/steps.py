@@ -1,0 +1,41 @@
+"""The rank's side of `%dist_diff`. The value is evaluated once, and held until `release`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbdist.rank.probes import naming
+from nbdist.rank.probes.diff import measuring, walking
+from nbdist.rank.runtime import Rank
+from nbdist.records.diff import Gap, Piece, Survey, Tolerance
+from nbdist.records.messages import Cell
+from nbdist.wire.namespace import pickling
+from nbdist.wire.namespace.pickling import Parcel
+
+_held: list[walking.Walk] = []
+
+
+def take_apart(rank: Rank, cell: Cell, gradients: bool) -> None:
+    """All that may run the user's code, and so has a time limit. Reading a large model has none."""
+    release(rank)
+    walk = walking.Walk(rank.namespace, gradients)
+    walk.run(naming.evaluate(rank, cell))
+    _held.append(walk)
+
+
+def survey(rank: Rank) -> Survey:
+    return Survey(tuple(walking.with_digests(_held[0])), _held[0].whole)
+
+
+def export(rank: Rank, pieces: Sequence[Piece]) -> Parcel:
+    tensors = _held[0].tensors
+    return pickling.pack([measuring.piece(tensors[each.path], each.start, each.stop) for each in pieces], {})
+
+
+def measure(rank: Rank, pieces: Sequence[Piece], parcel: Parcel, tolerance: Tolerance) -> list[Gap]:
+    references = zip(pieces, pickling.unpack(parcel, {}), strict=True)
+    return [measuring.measure(_held[0].tensors[each.path], each.start, other, tolerance) for each, other in references]
+
+
+def release(rank: Rank) -> None:
+    _held.clear()

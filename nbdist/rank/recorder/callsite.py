@@ -1,0 +1,92 @@
+"""Where a collective comes from, and what it means. Runs on every call, so it only walks frames."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbdist.rank import frameworks, torch_private
+from nbdist.rank.frameworks.site import Site
+from nbdist.rank.recorder import syntax
+from nbdist.wire import sources
+
+_USER, _C10D, _LIBRARY, _OURS = "user", "c10d", "library", "ours"
+_BLOCKING_TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
+# Their C++ waits at once, or asks the Work for more than a Python stand-in can give.
+_BLOCKING_CALLERS = ("nn/parallel/distributed.py", "distributed/utils.py", "algorithms/join.py")
+_roles: dict[str, Any] = {}
+
+
+def locate(frame: FrameType | None, primitive: str, tensors: list[torch.Tensor]) -> Site:
+    site = Site()
+    main_thread = threading.main_thread().ident
+    lines: list[tuple[str, int]] = []
+    direct = _walk(frame, site, lines, primitive, tensors, True)
+    if threading.get_ident() != main_thread:
+        if torch_private.in_backward() and not lines:
+            # Autograd's own thread, as on CUDA: the user's frames are on the thread that waits for it.
+            _walk(sys._current_frames().get(main_thread or 0), site, lines, primitive, tensors, direct)
+        else:
+            site.main = False
+    site.lines = tuple(lines)
+    site.blocking |= site.api in _BLOCKING_TRANSFERS
+    return site
+
+
+def _walk(
+    frame: FrameType | None,
+    site: Site,
+    lines: list[tuple[str, int]],
+    primitive: str,
+    tensors: list[torch.Tensor],
+    direct: bool,
+) -> bool:
+    """`direct` holds while no frame outside torch.distributed's own functions has been passed."""
+    while frame is not None:
+        code = frame.f_code
+        filename = code.co_filename
+        role = _roles.get(filename) or _role_of(filename)
+        if role is _C10D:
+            if direct and code.co_name[0] != "_" and code.co_name != "wrapper":
+                site.api = code.co_name
+        elif role is _OURS:
+            if code.co_name == sources.TASK_ENTRY:
+                break
+        else:
+            if role is _USER:
+                line = frame.f_lineno
+                if len(lines) < 3 and not site.origin and tensors:
+                    key = syntax.key_finder(filename, line)
+                    if key and (name := key(frame, tensors[0], not lines)):
+                        site.origin, site.identity = "key", (name,)
+                lines.append((filename, line))
+            elif role is not _LIBRARY:
+                if direct and filename.endswith(_BLOCKING_CALLERS):
+                    site.blocking = True
+                if explain := role.get(code.co_name):
+                    # A framework whose private names have moved loses its label, never its call.
+                    with contextlib.suppress(Exception):
+                        explain(frame, site, primitive, direct and not site.api)
+            direct = False
+        frame = frame.f_back
+    return direct
+
+
+def _role_of(filename: str) -> Any:
+    role: Any
+    if sources.is_users(filename):
+        role = _USER
+    elif filename.endswith(("distributed/distributed_c10d.py", "distributed/c10d_logger.py")):
+        role = _C10D
+    elif sources.is_ours(filename):
+        role = _OURS
+    else:
+        blocking = {"": None} if filename.endswith(_BLOCKING_CALLERS) else None
+        role = frameworks.explainers_for(filename) or blocking or _LIBRARY
+    _roles[filename] = role
+    return role

@@ -1,0 +1,1 @@
+"""Comparisons between ranks as text and as HTML."""

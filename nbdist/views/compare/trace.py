@@ -1,0 +1,118 @@
+"""Lined-up calls as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+from nbdist.records.calls import Call
+from nbdist.records.trace import Loop, Section, Step
+from nbdist.records.words import duration, grouped, listing, name_ranks, rank_ranges, shapes_text
+from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, around, clipped, counted, with_gaps
+from nbdist.views.report import tables
+
+_HEADER = ("call", "group", "ranks", "op", "shape", "name", "waited", "where")
+_MOST_SIDES = 8
+_NOTICEABLE_SECONDS = 0.001
+
+
+def trace_view(
+    sections: Sequence[Section], ranks: Collection[int], most: int | None, notes: Sequence[str] = ()
+) -> Sheet:
+    """Shows the `most` latest steps, and the difference that the title names wherever it is."""
+    items = [(section, loop, step) for section in sections for loop in section.loops for step in loop.steps]
+    if not items:
+        return Sheet("No collectives have been recorded.", *notes)
+    shown = set(range(max(len(items) - (most or len(items)), 0), len(items)))
+    shown |= around(len(items), [index for index, item in enumerate(items) if item[2].first][-1:], 3)
+    several_groups = any(step.calls[0].group_name != "0" for _, _, step in items)
+    rows: list[Row | Remark] = []
+    current_section = current_loop = None
+    for index in with_gaps(len(items), shown):
+        if isinstance(index, range):
+            hidden = sum(items[each][1].times * items[each][2].count for each in index)
+            rows.append(Remark(f"... {counted(hidden, 'call')} not shown; --all shows them"))
+            continue
+        section, loop, step = items[index]
+        if section is not current_section:
+            rows.append(Remark(section.label, heading=True))
+        if loop is not current_loop and loop.times > 1:
+            rows.append(Remark(f"these {len(loop.steps)} steps, {loop.times:,} times:"))
+        current_section, current_loop = section, loop
+        rows += _rows(step, loop, section.label, several_groups)
+    total = sum(loop.times * step.count for _, loop, step in items)
+    title, *explanation = _verdict(sections, ranks, total)
+    return Sheet(title, *explanation, Grid(_HEADER, tuple(rows)), *notes)
+
+
+def _verdict(sections: Sequence[Section], ranks: Collection[int], total: int) -> list[str]:
+    section = next((section for section in reversed(sections) if section.difference), None)
+    if not section or not section.difference:
+        calls = counted(total, "call")
+        return [f"No difference between {name_ranks(ranks)} in {calls}" if len(ranks) > 1 else f"{calls} on one rank"]
+    call = section.difference.calls[0]
+    group = "the default group" if call.group_name == "0" else f"the group of {name_ranks(call.group)}"
+    numbered = not call.is_point_to_point and call.primitive != "new_group"
+    place = f"call {call.seq} on {group}" if numbered else f"rank {call.rank}'s {call.op}"
+    lines = [f"The first difference in {section.label} is at {place}", section.difference.problem]
+    if section.lead_up:
+        lines.append(f"From call {section.lead_up.calls[0].seq} on, the ranks were calling from different lines.")
+    if section is not sections[-1]:
+        lines.append("The later cells have no difference.")
+    return lines
+
+
+def _rows(step: Step, loop: Loop, cell: str, several_groups: bool) -> Iterator[Row | Remark]:
+    first = step.calls[0]
+    if step.first:
+        yield Remark("first difference:", odd=True)
+    number = str(first.seq) + f"..{step.last_seq}" * (step.last_seq != first.seq)
+    number = "" if first.primitive == "new_group" else number + f" (x{step.count})" * (step.count > 1)
+    group = "" if not several_groups else "default" if first.group_name == "0" else rank_ranges(first.group)
+    lead = (("| " if loop.times > 1 else "") + number, group)
+    depth = _telling_depth(step.calls)
+    waited = {call.rank: seconds for call, seconds in zip(step.calls, step.waited, strict=True)}
+    sides = list(grouped(step.calls, lambda call: _describe(call, depth)).items())
+    if len(sides) > _MOST_SIDES:
+        sides.sort(key=lambda side: side[1][0].rank not in step.odd)
+    for index, ((op, shape, name, where), calls) in enumerate(sides[:_MOST_SIDES]):
+        ranks = [call.rank for call in calls]
+        cells = (*lead, rank_ranges(ranks), op, shape, name, _wait(ranks, waited), where.removeprefix(f"{cell}, "))
+        yield Row(cells, odd=bool(step.odd), starts=not (index or step.first))
+        lead = ("|" if loop.times > 1 else "", "")
+    if rest := [call.rank for _, calls in sides[_MOST_SIDES:] for call in calls]:
+        yield Row((*lead, rank_ranges(rest), "(other calls)", "", "", "", ""), odd=bool(step.odd))
+    if step.missing:
+        yield Row((*lead, rank_ranges(step.missing), "(no call)", "", "", "", ""), odd=True)
+
+
+def _telling_depth(calls: Sequence[Call]) -> int:
+    """Where ranks reach one line by different ways, how far out the first frame that differs is."""
+    if len({call.stack[-1:] for call in calls}) == 1:
+        for depth in range(2, min(len(call.stack) for call in calls) + 1):
+            if len({call.stack[-depth] for call in calls}) > 1:
+                return depth
+    return 0
+
+
+def _describe(call: Call, depth: int) -> tuple[str, str, str, str]:
+    op = call.op
+    if call.is_point_to_point:
+        op += f" {'to' if call.primitive == 'send' else 'from'} {'any' if call.peer is None else call.peer}"
+        op += f" tag {call.tag}" * bool(call.tag)
+    op += f" root {call.root}" * (call.root is not None) + f" {call.reduce_op}" * (call.reduce_op not in (None, "SUM"))
+    shape = f"{shapes_text(call.shapes, 2)} {', '.join(dict.fromkeys(call.dtypes))}".strip()
+    names = listing(call.identity if call.origin == "key" else call.names, 2)
+    name = ": ".join(filter(None, [call.purpose.replace("`", ""), names]))
+    where = tables.where(call)
+    if depth:
+        frame = call.stack[-depth]
+        where = f"{call.file}, line {call.line}, from {frame.file}, line {frame.line}: {frame.source}"
+    return op, shape, clipped(name, 70), clipped(where, 110)
+
+
+def _wait(ranks: Sequence[int], waited: dict[int, float]) -> str:
+    longest = max(ranks, key=waited.__getitem__)
+    if waited[longest] < _NOTICEABLE_SECONDS:
+        return "<1 ms"
+    amount = f"{waited[longest] * 1000:.0f} ms" if waited[longest] < 1 else duration(waited[longest])
+    return amount + f" (rank {longest})" * (len(ranks) > 1)

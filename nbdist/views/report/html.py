@@ -1,0 +1,82 @@
+"""A report as static HTML: no script, and readable without its style sheet."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Any
+
+from nbdist.records.frames import Frame, Stack, innermost_user_frame
+from nbdist.records.outcome import Outcome, RankOutcome
+from nbdist.records.words import grouped, rank_ranges
+from nbdist.views import marks, markup
+from nbdist.views.report import tables, text, timeline, wait_graph
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_OUTPUT_IN_NOTEBOOK = 1200  # characters for each rank: the cell has shown the rest already
+_MOST_FRAMES = 40
+
+
+def render_html(report: Outcome) -> str:
+    return markup.render("report.html", **_parts(report, whole=False))
+
+
+def render_page(report: Outcome) -> str:
+    """One file that needs no network."""
+    return markup.render("page.html", **_parts(report, whole=True))
+
+
+def _parts(report: Outcome, whole: bool) -> dict[str, Any]:
+    most = len(report.ranks) if whole else text.MOST_ROWS
+    printed = grouped((each for each in report.ranks if each.output.strip()), lambda each: each.output)
+    places = list(grouped(report.ranks, _place).items())
+    return {
+        "report": report,
+        "whole": whole,
+        "findings": report.findings if whole else report.findings[: text.MOST_FINDINGS],
+        "most_rows": max(most, text.MOST_ROWS),
+        "all_clear": "" if report.findings else text.render_text(report),
+        "graph": wait_graph.picture(report.findings[0], report) if report.findings else None,
+        "box_size": (wait_graph.BOX_WIDTH, wait_graph.BOX_HEIGHT),
+        "timeline": timeline.timeline(report),
+        "places": [(_ranks(same), *place) for place, same in places],
+        "outputs": [(_ranks(same), _excerpt(output, whole)) for output, same in printed.items()],
+        "marked_cells": marks.call_cells,
+        "shown_frames": _shown_frames,
+        "variants": _variants,
+    }
+
+
+def _ranks(same: list[RankOutcome]) -> str:
+    return rank_ranges(each.rank for each in same)
+
+
+def _place(rank: RankOutcome) -> tuple[str, str, int, Frame | None]:
+    frame = innermost_user_frame(rank.stack)
+    detail = rank.death or (rank.exception.type if rank.exception else "not stopped yet" * rank.busy)
+    return rank.state, detail, rank.collectives, frame and Frame(frame.file, frame.line, "", frame.source)
+
+
+def _excerpt(output: str, whole: bool) -> str:
+    output = _COLOURS.sub("", output)
+    return output if whole or len(output) <= _OUTPUT_IN_NOTEBOOK else "[...]\n" + output[-_OUTPUT_IN_NOTEBOOK:]
+
+
+def _shown_frames(stack: Stack) -> list[Frame | Stack | int]:
+    """Frames, folded runs of library frames, and counts of frames left out, as in a runaway recursion."""
+    items: list[Frame | Stack | int] = []
+    for item, repeats in itertools.groupby(tables.folded(stack)):
+        count = len(list(repeats))
+        items.append(item if isinstance(item, Frame) else item[-_MOST_FRAMES:])
+        items += [count - 1] * (count > 1)
+    half = _MOST_FRAMES // 2
+    return items if len(items) <= _MOST_FRAMES else [*items[:half], len(items) - 2 * half, *items[-half:]]
+
+
+def _variants(frame: Frame, stack: Stack, same: list[RankOutcome]) -> list[tuple[str, tuple[tuple[str, str], ...]]]:
+    """A frame's tensors, by rank where ranks that raised the same exception hold different ones."""
+    depth = next(index for index, each in enumerate(stack) if each is frame)
+    held = {r.rank: r.exception.frames[depth].tensors for r in same if r.exception and depth < len(r.exception.frames)}
+    # The device's index is no difference.
+    alike = list(grouped(held, lambda rank: re.sub(r":\d+", "", repr(held[rank]))).values())
+    return [(rank_ranges(ranks), held[ranks[0]]) for ranks in alike[:4]] if len(alike) > 1 else [("", frame.tensors)]

@@ -1,0 +1,93 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import textwrap
+from collections.abc import Sequence
+
+from nbdist.records.frames import Frame, Raised, Stack
+from nbdist.records.outcome import Finding, Outcome
+from nbdist.records.words import duration, name_ranks, sentence
+from nbdist.views.report import tables
+
+MOST_FINDINGS = 8
+MOST_ROWS = 16
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def render_text(report: Outcome) -> str:
+    if not report.findings:
+        ran = [each.rank for each in report.ranks if each.state not in ("idle", "dead")]
+        return f"{sentence(name_ranks(ran))} finished in {duration(report.seconds)} with no findings."
+    parts = [_finding(finding, report) for finding in report.findings[:MOST_FINDINGS]]
+    if len(report.findings) > MOST_FINDINGS:
+        parts.append(f"And {len(report.findings) - MOST_FINDINGS} more findings in nbdist.last_report().findings.")
+    return printable("\n\n".join(filter(None, [*parts, report.aftermath])))
+
+
+def printable(text: str) -> str:
+    """Terminal escapes in a message, or in a report from elsewhere, are shown and not obeyed."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text).encode(errors="backslashreplace").decode()
+
+
+def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def _finding(finding: Finding, report: Outcome) -> str:
+    label = {"warning": "Warning: ", "info": "Note: "}.get(finding.severity, "") * (finding.kind != "divergent_path")
+    blocks = [label + (finding.title or finding.kind)]
+    blamed = next((each for each in report.ranks if each.rank in finding.ranks[:1]), None)
+    closing = [finding.message, finding.hint]
+    if finding.kind == "exception" and blamed and blamed.exception:
+        blocks.append(textwrap.indent(exception_text(blamed.exception), "  "))
+        closing = [finding.hint]
+    elif finding.kind == "crash" and blamed and blamed.stack:
+        blocks.append(textwrap.indent(stack_text(blamed.stack), "  "))
+        closing = [finding.hint]
+    elif finding.lines:
+        ran = [each.rank for each in report.ranks if each.state != "idle"]
+        others = [
+            f"  {each.file}, line {each.line}: {each.source}  ({tables.tally(each, ran)})"
+            for each in finding.lines[1:3]
+        ]
+        return "\n".join([blocks[0], finding.message, *(["Also unequal:", *others] if others else [])])
+    elif table := tables.call_table(finding):
+        shown = columns([table.columns, *(row.cells for row in table.rows[:MOST_ROWS])])
+        blocks.append(shown + f"\n  and {len(table.rows) - MOST_ROWS} more rows" * (len(table.rows) > MOST_ROWS))
+    return "\n\n".join(filter(None, [*blocks, "\n".join(filter(None, closing))]))
+
+
+def exception_text(error: Raised) -> str:
+    parts = []
+    if error.cause:
+        parts += [exception_text(error.cause), "", "That was the cause of:"]
+    elif error.context:
+        parts += [exception_text(error.context), "", "While that was being handled:"]
+    parts += [stack_text(error.frames)] if error.frames else []
+    parts += [f"{error.type}: {error.message}" if error.message else error.type, *error.notes]
+    for number, member in enumerate(error.members, 1):
+        parts += [
+            f"+- {number} of {len(error.members)}",
+            textwrap.indent(exception_text(member), "|  ", lambda _: True),
+        ]
+    return "\n".join(parts)
+
+
+def stack_text(stack: Stack) -> str:
+    lines = []
+    for item, repeats in itertools.groupby(tables.folded(stack)):
+        if isinstance(item, Frame):
+            function = "" if item.function in ("<module>", "") else f", in {item.function}"
+            lines += [f"{tables.short_path(item.file)}, line {item.line}{function}"]
+            lines += [f"    {item.source}"] if item.source else []
+            lines += [f"      {name}: {description}" for name, description in item.tensors[:6]]
+        else:
+            lines.append(f"... {len(item)} library frame{'s' * (len(item) > 1)}")
+        if (count := len(list(repeats))) > 1:
+            lines.append(f"... repeated {count - 1} more times")
+    return "\n".join(lines)

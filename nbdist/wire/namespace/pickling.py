@@ -1,0 +1,278 @@
+"""Values between the notebook's namespace and a rank's.
+
+cloudpickle, with four changes. A notebook function reads the globals of the side that it lands on instead
+of a frozen copy. A class that a side already has is left as it is. Tensor data travels beside the pickle,
+from the CPU. A parameter, optimizer or sampler that the rank already holds is not duplicated, so that an
+optimizer sent after its model still trains it.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import copyreg
+import ctypes
+import io
+import itertools
+import marshal
+import pickle
+import types
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import torch
+from cloudpickle import cloudpickle as internals
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nbdist.wire import sources
+from nbdist.wire.namespace import names
+
+Namespace = dict[str, Any]
+
+# A copy of one of these would silently cut the tie between two variables.
+_SHARED = (torch.optim.Optimizer, torch.utils.data.Sampler)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    body: bytes
+    buffers: tuple[Any, ...] = ()
+    cells: tuple[sources.Source, ...] = ()  # where its functions were written
+    reads: frozenset[str] = frozenset()  # the globals that those functions use
+
+
+@dataclass
+class _Landing:
+    namespace: Namespace
+    rank_device: str  # empty in the kernel
+    reused: set[int] = field(default_factory=set)  # the ids of objects whose state is not to be touched
+
+
+_landing: contextvars.ContextVar[_Landing] = contextvars.ContextVar("landing")
+# The kernel numbers shared objects, since an id comes round again once its object is freed.
+_numbers = WeakIdKeyDictionary()
+_next_number = itertools.count(1)
+# Filled on ranks only.
+_kernel_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_held_versions = WeakIdKeyDictionary()
+
+
+def pack(value: Any, namespace: Namespace, *, replacing: Collection[int] | None = None) -> Parcel:
+    """`replacing` holds the ids of the shared objects to send anew; the rank reuses others. None: all."""
+    file = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(file, buffers, namespace, replacing)
+    pickler.dump(value)
+    cells = filter(None, map(sources.cell_source, pickler.filenames))
+    return Parcel(file.getvalue(), tuple(buffers), tuple(cells), frozenset(pickler.reads))
+
+
+def unpack(parcel: Parcel, namespace: Namespace, *, rank_device: str | None = None) -> Any:
+    """In the kernel, leave `rank_device` out."""
+    for cell in parcel.cells:
+        sources.register(cell)
+    known = set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+    token = _landing.set(_Landing(namespace, rank_device or ""))
+    try:
+        value = pickle.loads(parcel.body, buffers=parcel.buffers)
+    finally:
+        _landing.reset(token)
+    if rank_device:
+        _kernel_classes.update(set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS) - known)
+    return value
+
+
+def before_fork(namespace: Namespace) -> None:
+    """Give the notebook's classes and shared objects the ids by which both sides will know them."""
+    values = list(namespace.values())
+    for shared in (each for value in values for each in shared_in(value)):
+        _number(shared)
+    classes = [value if issubclass(type(value), type) else type(value) for value in values]
+    seen = set()
+    while classes:
+        cls = classes.pop()
+        if id(cls) not in seen and cls.__module__ == "__main__":
+            seen.add(id(cls))
+            internals._get_or_create_tracker_id(cls)
+            classes += [*cls.__bases__, *(v for v in vars(cls).values() if issubclass(type(v), type))]
+
+
+def after_fork() -> None:
+    _kernel_classes.update(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+    for shared, number in _numbers.items():
+        _held[number] = shared
+        if type(shared) is torch.nn.Parameter:
+            _held_versions[shared] = _version(shared)
+
+
+def shared_in(value: Any) -> list[Any]:
+    """The shared objects that a variable with this value stands for."""
+    if issubclass(type(value), torch.nn.Module) and "_parameters" in vars(value):
+        return [p for p in torch.nn.Module.parameters(value) if type(p) is torch.nn.Parameter]
+    return [value] if type(value) is torch.nn.Parameter or issubclass(type(value), _SHARED) else []
+
+
+def _number(shared: Any) -> int:
+    if shared not in _numbers:
+        _numbers[shared] = next(_next_number)
+    return int(_numbers[shared])
+
+
+def _version(parameter: torch.Tensor) -> tuple[int, ...]:
+    """Changes when the kernel writes to its parameter."""
+    if parameter.is_inference() or parameter.layout is not torch.strided:
+        return ()
+    return parameter.data_ptr(), parameter._version, parameter.requires_grad
+
+
+class _Globals:
+    """Stands for the namespace of the side that unpacks."""
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(
+        self,
+        file: io.BytesIO,
+        buffers: list[pickle.PickleBuffer],
+        namespace: Namespace,
+        replacing: Collection[int] | None,
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers.append)
+        self._namespace, self._replacing = namespace, replacing
+        self.filenames: set[str] = set()
+        self.reads: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _Globals:
+            return _landing_namespace, ()
+        if kind is types.FunctionType:
+            return self._reduce_function(value)
+        if kind is types.CodeType:  # cloudpickle would drop its file's name; both sides run one Python version
+            return marshal.loads, (marshal.dumps(value),)
+        if issubclass(kind, torch.Tensor):
+            return self._reduce_tensor(value)
+        if issubclass(kind, _SHARED):
+            return self._reduce_shared(value)
+        return self._reduce_class(value) if issubclass(kind, type) else super().reducer_override(value)
+
+    def _may_reuse(self, value: Any) -> bool:
+        return self._replacing is not None and id(value) not in self._replacing
+
+    def _reduce_class(self, cls: type) -> Any:
+        if type(cls).__hash__ is type.__hash__ and cls in _kernel_classes:
+            return _known_class, (internals._get_or_create_tracker_id(cls), cls.__qualname__)
+        reduced = super().reducer_override(cls)
+        if self._namespace.get(cls.__name__) is cls and reduced is not NotImplemented:
+            self.reads.add(cls.__name__)  # plain pickle, as in torch.save, looks a class up by its name
+        if reduced is not NotImplemented and reduced[-1] is internals._class_setstate and self._may_reuse(cls):
+            return *reduced[:-1], _set_up_new_class
+        return reduced
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        reduced = super().reducer_override(function)
+        if reduced is NotImplemented:
+            return reduced
+        self.filenames.add(function.__code__.co_filename)
+        if function.__globals__ is not self._namespace:
+            return reduced
+        self.reads |= names.globals_read(function.__code__)
+        make, (code, _, *rest), (attributes, slots), *tail = reduced
+        return make, (code, _Globals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+
+    def _reduce_shared(self, value: Any) -> Any:
+        reduced: list[Any] = [*value.__reduce_ex__(5), None]
+        make, arguments, state, *items = reduced
+        if make is not vars(copyreg)["__newobj__"] or len(arguments) > 1 or type(state) is not dict or any(items):
+            return NotImplemented
+        return _held_or_new, (type(value), _number(value), self._may_reuse(value)), state, None, None, _set_state
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if hasattr(tensor, "placements") and hasattr(tensor, "to_local"):
+            raise TypeError("a DTensor is spread over ranks: use its .full_tensor() or .to_local()")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            return NotImplemented
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            return NotImplemented if tensor.is_cpu else tensor.detach().cpu().__reduce_ex__(5)
+        data = tensor.detach().cpu().resolve_conj().resolve_neg()
+        strides = torch.empty_like(data, device="meta").stride()
+        data = data.contiguous()
+        memory = (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
+        memory.owner = data  # type: ignore[attr-defined]
+        buffer = pickle.PickleBuffer(memory) if data.nbytes else b""
+        layout = (buffer, tensor.dtype, tuple(tensor.shape), strides, not tensor.is_cpu, tensor.requires_grad)
+        if type(tensor) is torch.Tensor:
+            return _make_tensor, layout, vars(tensor) or None, None, None, _set_attributes
+        arguments = (layout, _number(tensor), _version(tensor), self._may_reuse(tensor))
+        return _make_parameter, arguments, vars(tensor) or None, None, None, _set_attributes
+
+
+def _landing_namespace() -> Namespace:
+    return _landing.get().namespace
+
+
+def _known_class(tracker_id: str, name: str) -> type:
+    try:
+        return internals._DYNAMIC_CLASS_TRACKER_BY_ID[tracker_id]
+    except KeyError:
+        # The kernel has redefined the class and let the old one go.
+        return _landing_namespace()[name]
+
+
+def _set_up_new_class(cls: type, state: Any) -> None:
+    if cls not in _kernel_classes:
+        internals._class_setstate(cls, state)
+
+
+def _held_or_new(cls: Any, number: int, reuse: bool) -> Any:
+    landing = _landing.get()
+    if reuse and (held := _held.get(number)) is not None:
+        landing.reused.add(id(held))
+        return held
+    made = cls.__new__(cls)
+    if landing.rank_device:
+        _held[number] = made
+    return made
+
+
+def _set_state(shared: Any, state: dict[str, Any]) -> None:
+    if id(shared) not in _landing.get().reused:
+        getattr(shared, "__setstate__", vars(shared).update)(state)
+
+
+def _make_tensor(
+    buffer: Any,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    accelerated: bool,
+    requires_grad: bool,
+) -> torch.Tensor:
+    # Copied, because storage on a borrowed buffer cannot be resized, as FSDP and DeepSpeed do.
+    device = (accelerated and _landing.get().rank_device) or "cpu"
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if tensor.numel():
+        tensor.copy_(torch.frombuffer(buffer, dtype=dtype).view(shape))
+    return tensor.requires_grad_(requires_grad)
+
+
+def _make_parameter(layout: tuple[Any, ...], number: int, version: tuple[int, ...], reuse: bool) -> torch.Tensor:
+    parameter = _held.get(number) if reuse else None
+    if parameter is not None and _held_versions.get(parameter) == version:
+        return parameter
+    data = _make_tensor(*layout)
+    if parameter is None:
+        parameter = torch.nn.Parameter(data, data.requires_grad)
+    else:  # the kernel has written to it since, and the latest wins
+        parameter.data = data.detach().to(parameter.device)
+        parameter.requires_grad_(data.requires_grad)
+    if _landing.get().rank_device:
+        _held[number], _held_versions[parameter] = parameter, version
+    return parameter
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)

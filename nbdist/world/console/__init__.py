@@ -1,0 +1,1 @@
+"""The user's side of a running request: output, prompts and the debugger."""

@@ -1,0 +1,82 @@
+"""Where a world's output goes and its questions are asked. This one is a terminal; a notebook has its own."""
+
+from __future__ import annotations
+
+import getpass
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbdist.records.messages import Displayed
+from nbdist.records.words import name_ranks
+from nbdist.report import Report
+from nbdist.world import host
+from nbdist.world.console.transcript import Lines, Progress
+
+if TYPE_CHECKING:
+    from nbdist.world.supervise.cell_job import CellJob
+
+
+def labelled(ranks: Sequence[int], text: str) -> str:
+    label = f"[{name_ranks(ranks)}]"
+    return "".join(f"{label} {line}\n" for line in text.split("\n"))
+
+
+class Console:
+    """All of its methods are called on the thread that called the world."""
+
+    def write(self, output: Lines) -> None:
+        self._print(output.stream, labelled([output.rank], "\n".join(output.lines)))
+
+    def progress(self, update: Progress) -> None:
+        if update.final and update.text.strip():
+            self._print("stderr", labelled([update.rank], update.text))
+
+    def display(self, ranks: Sequence[int], shown: Displayed) -> None:
+        self._print("stdout", labelled(ranks, str(shown.data.get("text/plain", ""))))
+
+    def clear(self, wait: bool) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        self._print("stderr", f"nbdist: {text}\n")
+
+    def say(self, text: str) -> None:
+        """The debugger's answers."""
+        self._print("stdout", text)
+
+    def ask(self, prompt: str, password: bool = False) -> str:
+        """Raises EOFError when nobody can answer."""
+        try:
+            return getpass.getpass(prompt) if password else input(prompt)
+        except (OSError, RuntimeError, ValueError) as error:  # IPython's error for no stdin is a RuntimeError
+            raise EOFError from error
+
+    def watch(self, job: CellJob) -> None:
+        """Called many times a second while a cell runs, and before each prompt."""
+
+    def finish(self, report: Report) -> None:
+        """A failure's text is in the exception that follows, so only warnings are printed."""
+        if report.status == "interrupted" or (report.status == "ok" and report.findings):
+            self._print("stderr", f"{report!r}\n")
+
+    def shorten(self, error: BaseException, report: Report) -> BaseException:
+        """A console that has shown the report keeps the traceback from repeating it."""
+        return error
+
+    def _print(self, stream: str, text: str) -> None:
+        file = getattr(sys, stream)
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def flush(self) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def default_console() -> Console:
+    if host.shell() is None:
+        return Console()
+    # By name: the notebook is a layer above this one.
+    return importlib.import_module("nbdist.notebook.console").NotebookConsole(host.shell())

@@ -1,0 +1,1 @@
+"""Choosing devices, and starting ranks on this machine."""

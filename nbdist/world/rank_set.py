@@ -1,0 +1,99 @@
+"""The ranks of a world as a set: who lives, and where their messages go."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Iterable
+from typing import IO, Any
+
+from nbdist.errors import UsageError
+from nbdist.records import messages
+from nbdist.records.messages import Exited, Ready
+from nbdist.world.console.transcript import Transcript
+from nbdist.world.launch.process import Link
+
+_GOODBYE_SECONDS = 3.0
+
+
+class Crew:
+    def __init__(self, size: int, log_dir: str | None) -> None:
+        self.size = size
+        self.links: dict[int, Link] = {}
+        self.ready: dict[int, Ready] = {}
+        self.dead: dict[int, Exited] = {}
+        self.generation = 0
+        self.inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()  # for the supervisor
+        self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # for the user's thread
+        self.transcripts = [Transcript(rank, size, self.events.put, _open_log(log_dir, rank)) for rank in range(size)]
+        self.on_close = contextlib.ExitStack()  # unwound once the ranks have ended
+        self._changed = threading.Condition()
+        self._jobs = 0
+
+    @property
+    def alive(self) -> list[int]:
+        return [rank for rank in self.links if rank not in self.dead]
+
+    def next_job(self) -> int:
+        self._jobs += 1
+        return self._jobs
+
+    def send(self, ranks: Iterable[int], message: Any) -> None:
+        for rank in ranks:
+            if rank not in self.dead:
+                self.links[rank].send(message)
+
+    def deliver(self, rank: int, message: Any) -> None:
+        """Called on each link's own thread, so a flood of output slows its rank and piles up nowhere."""
+        match message:
+            case messages.Printed(stream, text):
+                self.transcripts[rank].write(stream, text)
+            case messages.Relay():
+                self.send(message.receivers, message)
+            case messages.Displayed() | messages.Cleared() | messages.Notice():
+                self.events.put((rank, message))
+            case Ready() | Exited():
+                with self._changed:
+                    (self.ready if isinstance(message, Ready) else self.dead)[rank] = message  # type: ignore[assignment]
+                    self._changed.notify_all()
+                self.inbox.put((rank, message))
+            case _:
+                self.inbox.put((rank, message))
+
+    def wait_for_change(self, seconds: float) -> None:
+        with self._changed:
+            if len(self.ready) < self.size and not self.dead:
+                self._changed.wait(seconds)
+
+    def close(self, gently: bool = True) -> None:
+        """Idle ranks get a moment to run their exit handlers."""
+        try:
+            if gently:
+                self.send(self.alive, messages.Shutdown())
+                self._await_deaths(_GOODBYE_SECONDS)
+        finally:
+            for rank in self.alive:
+                self.links[rank].kill()
+            self._await_deaths(_GOODBYE_SECONDS)
+            for transcript in self.transcripts:
+                transcript.close()
+            self.on_close.close()
+
+    def _await_deaths(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.alive, seconds)
+
+
+def _open_log(directory: str | None, rank: int) -> IO[str] | None:
+    if directory is None:
+        return None
+    try:
+        os.makedirs(directory, 0o700, exist_ok=True)
+        path = os.path.join(directory, f"rank-{rank}.log")
+        return open(
+            path, "a", encoding="utf-8", errors="replace", opener=lambda name, flags: os.open(name, flags, 0o600)
+        )
+    except OSError as error:
+        raise UsageError(f"Cannot write logs in {directory}: {error.strerror}.") from None

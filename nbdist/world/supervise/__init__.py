@@ -1,0 +1,1 @@
+"""Watching a request on the ranks: deciding that it has failed, stopping it and recovering."""

@@ -1,0 +1,171 @@
+"""One request to the ranks, supervised on a thread of its own so that the user's thread may block."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from nbdist.records import messages
+from nbdist.records.messages import Answer, Done, Prompt, Task
+from nbdist.records.words import name_ranks, sentence
+from nbdist.world.rank_set import Crew
+
+GRACE_SECONDS = 1.0  # even a kill lets healthy ranks stop by themselves first
+
+
+class Job:
+    """A probe: it checks no collective, and one rank's error does not stop the others."""
+
+    def __init__(self, crew: Crew, task: Task, ranks: Collection[int], timeout: float | None) -> None:
+        self.crew, self.task, self.ranks, self.timeout = crew, task, tuple(ranks), timeout
+        self.done: dict[int, Done] = {}
+        self.prompts: dict[int, Prompt] = {}
+        self.interrupts = 0
+        self.timed_out = self.was_quit = False
+        self.killed: set[int] = set()
+        self.stopping = False
+        self.error: BaseException | None = None  # a fault of our own
+        self.answered = threading.Event()  # there is a result to show, though a rank may still be busy
+        self.finished = threading.Event()
+        self.started = time.monotonic()
+        self._kill_wanted = False
+        self._replies: dict[int, dict[int, Done]] = {task.job: self.done}
+        self._stepping: set[int] = set()  # in the debugger, though perhaps not at its prompt
+        self._paused = 0.0
+        self._last_prompt = self._clock_read = self.started
+
+    def start(self) -> None:
+        threading.Thread(target=self._supervise, name="nbdist-supervisor", daemon=True).start()
+
+    # These may be called from any thread, and from a signal handler.
+
+    def interrupt(self) -> None:
+        """The second kills ranks that have not stopped."""
+        self.interrupts += 1
+        self._kill_wanted |= self.interrupts > 1 or self.answered.is_set()
+        self._wake()
+
+    def kill(self) -> None:
+        self._kill_wanted = True
+        self.interrupt()
+
+    def quit(self) -> None:
+        """From the debugger: ends the job like an interrupt, and is not passed on as one."""
+        self.was_quit = True
+        self.interrupt()
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """Counted from the start of the job."""
+        self.timeout = seconds
+        self._wake()
+
+    def answer(self, rank: int, text: str | None, error: str = "") -> None:
+        self.prompts.pop(rank, None)
+        if text in (None, "continue"):
+            self._stepping.discard(rank)
+        self.crew.send([rank], Answer(text, error))
+
+    @property
+    def seconds(self) -> float:
+        """Without the time spent at prompts."""
+        return self._clock_read - self.started - self._paused
+
+    @property
+    def unfinished(self) -> list[int]:
+        return [rank for rank in self.ranks if rank not in self.done and rank not in self.crew.dead]
+
+    def _wake(self) -> None:
+        self.crew.inbox.put((-1, None))
+
+    def _supervise(self) -> None:
+        try:
+            self.crew.send(self.ranks, self.task)
+            self._run()
+        except BaseException as error:
+            self.error = error
+            for rank in self.crew.alive:  # their state is unknown, and a later cell must not hang on it
+                self.crew.links[rank].kill()
+        finally:
+            self.finished.set()
+            self._publish()
+
+    def _publish(self) -> None:
+        self.answered.set()
+        self.crew.events.put(None)
+
+    def _run(self) -> None:
+        while self.unfinished and not (self.interrupts or self.timed_out):
+            self._listen(0.05)
+            self.timed_out = self._past_timeout()
+        if self.unfinished:
+            self.stopping = True
+            self.crew.send(self.unfinished, messages.Stop(self.task.job, close_gate=False))
+            self._await(self.ranks, self.done, self._give_up_waiting)
+
+    def _give_up_waiting(self, waited: float) -> None:
+        if waited > GRACE_SECONDS and not self.answered.is_set():
+            self._publish()
+
+    def _past_timeout(self) -> bool:
+        return self.timeout is not None and self.seconds > self.timeout
+
+    def _listen(self, seconds: float) -> None:
+        """Handle the messages that have come, waiting up to `seconds` for the first."""
+        prompting = bool(self.prompts or self._stepping)
+        try:
+            item = self.crew.inbox.get(timeout=max(seconds, 0))
+            while True:
+                self._handle(*item)
+                item = self.crew.inbox.get_nowait()
+        except queue.Empty:
+            pass
+        now = time.monotonic()
+        if prompting:
+            self._paused, self._last_prompt = self._paused + now - self._clock_read, now
+        self._clock_read = now
+
+    def _handle(self, rank: int, message: Any) -> None:
+        if isinstance(message, Done) and message.job in self._replies:
+            self._replies[message.job][rank] = message
+        if isinstance(message, (Done, messages.Exited)):
+            self.prompts.pop(rank, None)
+            self._stepping.discard(rank)
+        elif isinstance(message, Prompt) and message.job == self.task.job:
+            if message.kind == "debugger":
+                self._stepping.add(rank)
+            self.prompts[rank] = message
+            self.crew.events.put(None)
+
+    def _ask_all(
+        self, action: str, args: Mapping[int, tuple[Any, ...]], meanwhile: Callable[[float], object]
+    ) -> dict[int, Done]:
+        job = self.crew.next_job()
+        replies = self._replies[job] = {}
+        for rank, arguments in args.items():
+            self.crew.send([rank], Task(job, action, arguments))
+        self._await(args, replies, meanwhile)
+        return replies
+
+    def _await(self, ranks: Collection[int], replies: Collection[int], meanwhile: Callable[[float], object]) -> None:
+        """Until each rank has replied or died. `meanwhile` is told how long it has been."""
+        began = time.monotonic()
+        while late := [rank for rank in ranks if rank not in replies and rank not in self.crew.dead]:
+            waited = time.monotonic() - began
+            meanwhile(waited)
+            if self._kill_wanted and waited > GRACE_SECONDS:
+                self._kill(late)
+            self._listen(0.05)
+
+    def _kill(self, ranks: Collection[int]) -> None:
+        if fresh := set(ranks) - self.killed:
+            self.killed |= fresh
+            if self.answered.is_set():
+                self._notice(f"{sentence(name_ranks(fresh, 'was', 'were'))} killed, with all variables.")
+            for rank in fresh:
+                self.crew.links[rank].kill()
+
+    def _notice(self, text: str) -> None:
+        self.crew.events.put((-1, messages.Notice(text)))

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from browser import Notebook, Server, chromium, expect
+from browsers import Notebook, Server, chromium, expect
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 

@@ -9,7 +9,7 @@ import pytest
 
 import nbdist
 
-FORMAT_1 = Path(__file__).parent / "reports" / "format-1.json"
+FORMAT_1 = Path(__file__).parents[1] / "reports" / "format-1.json"
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from kernels import Kernel
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 
 
 def header(path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from kernels import Kernel
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = re.compile(r"^### (\w+)$|^```python(.*?)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 

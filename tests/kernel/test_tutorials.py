@@ -10,7 +10,7 @@ import nbformat
 import pytest
 import run_notebooks
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 STORIES = {
     "01_first_mismatch": ["Shape mismatch in broadcast", "[1, 2, 5]", "step 40: loss 0.0000"],
     "02_hang_at_validation": [

@@ -69,7 +69,7 @@ class Question:
             elif reply and reply.exception:
                 answers[rank] = f"{reply.exception.type}: {reply.exception.message:.300}"
             else:
-                answers[rank] = "dead" if rank in world._crew.dead else f"no answer in {duration(self.timeout)}"
+                answers[rank] = "dead" if rank in world._rank_set.dead else f"no answer in {duration(self.timeout)}"
         return answers
 
 

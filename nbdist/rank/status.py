@@ -15,7 +15,7 @@ import torch
 
 from nbdist.rank import stacks
 from nbdist.rank.gate.agreement import Gate, OpenTicket
-from nbdist.rank.recorder.ledger import Entry, Ledger
+from nbdist.rank.recorder.ledger import Ledger, NotedCall
 from nbdist.records.calls import Wait
 from nbdist.records.frames import ThreadStack
 from nbdist.records.status import Status
@@ -89,7 +89,7 @@ class Observer:
 
     def _wait(self, found: OpenTicket, joined: int | None, frames: dict[int, FrameType]) -> Wait:
         ticket = found.ticket
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         if not entry.names and not entry.site.purpose and found.blocked_thread in frames:
             entry.names = _variables_holding(entry.tensor_ids, frames[found.blocked_thread])
         blocker = found.blocked_thread

@@ -8,7 +8,7 @@ SHARDED = "sharded by design, and not compared"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ValuePart:
     """One tensor, scalar or container inside a value."""
 
     path: str  # what follows the expression, such as "['a'][0]"
@@ -26,7 +26,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Survey:
-    entries: tuple[Entry, ...]
+    entries: tuple[ValuePart, ...]
     whole: bool = True
 
 
@@ -59,7 +59,7 @@ class Gap:
 @dataclass(frozen=True)
 class Side:
     ranks: tuple[int, ...]
-    entry: Entry | None  # None where they have no such entry
+    entry: ValuePart | None  # None where they have no such entry
     gap: Gap | None = None
 
 

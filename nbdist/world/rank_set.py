@@ -18,7 +18,7 @@ from nbdist.world.launch.process import Link
 _GOODBYE_SECONDS = 3.0
 
 
-class Crew:
+class RankSet:
     def __init__(self, size: int, log_dir: str | None) -> None:
         self.size = size
         self.links: dict[int, Link] = {}

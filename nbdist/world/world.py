@@ -22,7 +22,7 @@ from nbdist.world.console.driver import Driver, on_interrupt
 from nbdist.world.console.terminal import Console, default_console
 from nbdist.world.launch import placement, start
 from nbdist.world.options import Options
-from nbdist.world.rank_set import Crew
+from nbdist.world.rank_set import RankSet
 from nbdist.world.supervise.cell_job import CellJob
 from nbdist.world.supervise.job import Job
 from nbdist.world.sync import Pulled, Sync
@@ -54,8 +54,8 @@ class World:
         self._options, self._console = settings, console
         self._namespace = host.namespace() if namespace is None else namespace
         self._plan = placement.plan(settings)
-        self._crew = Crew(len(self._plan.devices), settings.log_dir)
-        self._driver = Driver(self._crew, console)
+        self._rank_set = RankSet(len(self._plan.devices), settings.log_dir)
+        self._driver = Driver(self._rank_set, console)
         self._job: Job | None = None
         self._cells = self._flags = 0
         self._names: dict[int, tuple[str, ...]] = {}  # each rank's variables, for completion
@@ -79,16 +79,18 @@ class World:
             if self._interrupted:
                 raise KeyboardInterrupt
 
-        self._plan = start.start(self._crew, self._options, self._plan, self._namespace, self._console, meanwhile)
+        self._plan = start.start(self._rank_set, self._options, self._plan, self._namespace, self._console, meanwhile)
         self._sync = Sync(self._namespace, self.size, forked=self._plan.start_method == "fork")
-        for notice in dict.fromkeys([*self._plan.notices, *(n for r in self._crew.ready.values() for n in r.notices)]):
+        for notice in dict.fromkeys(
+            [*self._plan.notices, *(n for r in self._rank_set.ready.values() for n in r.notices)]
+        ):
             self._console.notice(notice)
         if settings := host.autoreload():
-            self._ask("execution.cells:prepare_autoreload", (settings,), self._crew.alive)
+            self._ask("execution.cells:prepare_autoreload", (settings,), self._rank_set.alive)
 
     @property
     def size(self) -> int:
-        return self._crew.size
+        return self._rank_set.size
 
     def run(
         self,
@@ -123,7 +125,7 @@ class World:
                 raise UsageError(f"There is no variable `{each}` to push.")
             values |= {each: self._namespace[each]} if isinstance(each, str) else dict(each)
         with self._turn():
-            ranks = self._select(self._crew.alive)
+            ranks = self._select(self._rank_set.alive)
             self._follow_surroundings()
             self._sync.push(values, ranks, self._deliver)
 
@@ -131,12 +133,12 @@ class World:
         """An expression's value on each rank, with tensors on the CPU. A dead rank's is None."""
         prepared = cells.prepare_expression(expression)
         with self._turn():
-            chosen = self._select(self._crew.alive if ranks is None else ranks)
+            chosen = self._select(self._rank_set.alive if ranks is None else ranks)
             self._update(prepared.usage, chosen)
             job = self._execute("execution.cells:expression", (prepared.cell,), chosen, self._options, is_cell=False)
             values = dict(zip(chosen, self._results(job, f"`{expression.strip()}`"), strict=True))
             if ranks is None and len(chosen) < self.size:
-                self._console.notice(f"{sentence(name_ranks(self._crew.dead, 'is', 'are'))} dead, and gave None.")
+                self._console.notice(f"{sentence(name_ranks(self._rank_set.dead, 'is', 'are'))} dead, and gave None.")
             return Pulled(values.get(rank) for rank in (range(self.size) if ranks is None else chosen))
 
     def interrupt(self) -> None:
@@ -186,7 +188,7 @@ class World:
         A rank that died, or is still busy after `timeout`, is missing from the result.
         """
         with self._turn():
-            chosen = self._select(self._crew.alive if ranks is None else ranks)
+            chosen = self._select(self._rank_set.alive if ranks is None else ranks)
             if uses:
                 self._update(uses, chosen)
             return self._ask(action, args, chosen, timeout)
@@ -198,7 +200,7 @@ class World:
             held = (
                 [r.rank for r in failure.ranks if r.state in ("raised", "released", "interrupted")] if failure else []
             )
-            held = [rank for rank in held if rank not in self._crew.dead]
+            held = [rank for rank in held if rank not in self._rank_set.dead]
             if not failure or not held:
                 raise UsageError("There is no failure to debug: no rank was stopped in the last distributed cell.")
             blamed = [rank for finding in failure.findings[:1] for rank in finding.ranks if rank in held]
@@ -242,19 +244,19 @@ class World:
         """The last request may have been answered while a rank was still stopping."""
         if job := self._job:
             if not job.finished.wait(0.2):
-                late = name_ranks(job.unfinished or self._crew.alive)
+                late = name_ranks(job.unfinished or self._rank_set.alive)
                 self._console.notice(f"Waiting for {late} to stop. An interrupt kills it, which loses its variables.")
                 self._driver.drive(job, job.finished)
             self._note_variables(job)
 
     def _select(self, ranks: Ranks) -> tuple[int, ...]:
-        dead = self._crew.dead.copy()
+        dead = self._rank_set.dead.copy()
         nobody = ranks is not None and not isinstance(ranks, (int, str)) and not ranks and len(dead) == self.size
         chosen = tuple(range(self.size)) if ranks is None or nobody else tuple(sorted(options.parse_numbers(ranks)))
         if unknown := [rank for rank in chosen if rank >= self.size]:
             raise UsageError(f"There is no {name_ranks(unknown[:1])}: the world has {name_ranks(range(self.size))}.")
         if lost := [rank for rank in chosen if rank in dead]:
-            living = rank_ranges(self._crew.alive).replace(" ", "")
+            living = rank_ranges(self._rank_set.alive).replace(" ", "")
             survivors = f"Run on the living with --ranks {living}, or start" if living else "Start"
             raise UsageError(
                 f"{sentence(name_ranks(lost, 'is', 'are'))} dead (rank {lost[0]} {dead[lost[0]].reason}). "
@@ -264,7 +266,7 @@ class World:
 
     def _follow_surroundings(self) -> None:
         if changes := self._sync.surroundings(host.history()):
-            self._ask("execution.variables:follow_kernel", (changes,), self._crew.alive)
+            self._ask("execution.variables:follow_kernel", (changes,), self._rank_set.alive)
 
     def _update(self, usage: names.Usage, ranks: Collection[int]) -> None:
         self._follow_surroundings()
@@ -286,7 +288,7 @@ class World:
         timeout: float | None = None,
         first_rank: int | None = None,
     ) -> dict[int, Done]:
-        job = Job(self._crew, Task(self._crew.next_job(), action, args), ranks, timeout)
+        job = Job(self._rank_set, Task(self._rank_set.next_job(), action, args), ranks, timeout)
         self._drive(job, first_rank)
         if self._interrupted:
             raise KeyboardInterrupt
@@ -297,9 +299,9 @@ class World:
     ) -> CellJob:
         self._cells += is_cell
         checks = Checks(settings.check, settings.check_finite, settings.count_branches and settings.check)
-        task = Task(self._crew.next_job(), action, args, checks, self._cells * is_cell)
-        job = CellJob(self._crew, task, ranks, settings.timeout, settings.collective_timeout)
-        for transcript in self._crew.transcripts if is_cell else ():
+        task = Task(self._rank_set.next_job(), action, args, checks, self._cells * is_cell)
+        job = CellJob(self._rank_set, task, ranks, settings.timeout, settings.collective_timeout)
+        for transcript in self._rank_set.transcripts if is_cell else ():
             transcript.begin_cell()
         self._drive(job)
         assert job.report
@@ -361,6 +363,6 @@ class World:
         if not self._closed and os.getpid() == self._pid:
             self._closed = True
             atexit.unregister(self.close)
-            self._crew.close(gently)
+            self._rank_set.close(gently)
             with contextlib.suppress(OSError, ValueError):  # at exit, the streams may be closed
                 self._driver.show_events(0, everything=True)

@@ -7,7 +7,7 @@ import pytest
 
 from nbdist.diagnosis.compare import diff_output, diff_values, graph, trace
 from nbdist.records.calls import Call
-from nbdist.records.diff import Entry, Survey, Tolerance
+from nbdist.records.diff import Survey, Tolerance, ValuePart
 from nbdist.records.frames import Frame, ThreadStack
 from nbdist.records.graph import Graph, Node
 from nbdist.records.trace import History, Traced
@@ -105,25 +105,35 @@ def test_nested_repeats_fold_and_an_early_difference_is_still_shown():
 
 
 def test_a_value_cut_short_lacks_no_entries():
-    root, first, second = Entry("", None, "dict"), Entry("[1]", "", "number", number=1), Entry("[2]", "", "number")
+    root, first, second = (
+        ValuePart("", None, "dict"),
+        ValuePart("[1]", "", "number", number=1),
+        ValuePart("[2]", "", "number"),
+    )
     diff = diff_values.by_digest({0: Survey((root, first, second), False), 1: Survey((root, first), False)})
     assert not diff.differences and "only the first were compared" in repr(diff_view("d", diff, 20))
 
 
 def test_shards_are_held_against_their_own_replicas():
     def surveys(digests):
-        entries = [Entry("", None, "[4]", digest, elements=2, cohort=str(r % 2)) for r, digest in enumerate(digests)]
+        entries = [
+            ValuePart("", None, "[4]", digest, elements=2, cohort=str(r % 2)) for r, digest in enumerate(digests)
+        ]
         return {rank: Survey((entry,)) for rank, entry in enumerate(entries)}
 
     assert not diff_values.by_digest(surveys("abab")).differences
-    [errand] = diff_values.errands(diff_values.by_digest(surveys("abac")))
-    assert (errand.reference, errand.others) == (1, (3,))
+    [comparison] = diff_values.comparisons(diff_values.by_digest(surveys("abac")))
+    assert (comparison.reference, comparison.others) == (1, (3,))
 
 
 def test_a_large_tensor_travels_in_bounded_pieces_and_many_values_in_few_rows():
     elements = 3 * diff_values.BATCH + 1
-    diff = diff_values.by_digest({r: Survey((Entry("", None, "[n]", str(r), elements=elements),)) for r in range(64)})
-    sizes = [sum(piece.stop - piece.start for piece in errand.pieces) for errand in diff_values.errands(diff)]
+    diff = diff_values.by_digest(
+        {r: Survey((ValuePart("", None, "[n]", str(r), elements=elements),)) for r in range(64)}
+    )
+    sizes = [
+        sum(piece.stop - piece.start for piece in comparison.pieces) for comparison in diff_values.comparisons(diff)
+    ]
     assert sum(sizes) == elements and max(sizes) == diff_values.BATCH
     assert "58 other values" in repr(diff_view("x", diff_values.settle(diff, {}, Tolerance()), 20))
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbdist.records.diff import SHARDED, Difference, Entry, Gap, Piece, Side, Survey, Tolerance, ValueDiff
+from nbdist.records.diff import SHARDED, Difference, Gap, Piece, Side, Survey, Tolerance, ValueDiff, ValuePart
 from nbdist.records.words import grouped
 
 BATCH = 1 << 20  # elements that travel at once
@@ -17,7 +17,7 @@ Gaps = Mapping[tuple[str, int], Sequence[Gap]]  # by path and rank, one for each
 
 
 @dataclass(frozen=True)
-class Errand:
+class Comparison:
     """Pieces to take from one rank and hold against those of others."""
 
     reference: int
@@ -69,7 +69,7 @@ def by_digest(surveys: Mapping[int, Survey]) -> ValueDiff:
 
 
 def _lacking(
-    held: Mapping[int, Entry], tables: Mapping[int, Mapping[str, Entry]], surveys: Mapping[int, Survey]
+    held: Mapping[int, ValuePart], tables: Mapping[int, Mapping[str, ValuePart]], surveys: Mapping[int, Survey]
 ) -> tuple[int, ...]:
     """The ranks whose lack of an entry is news: no difference in its container has said so already."""
     holder, entry = next(iter(held.items()))
@@ -89,15 +89,15 @@ def _has_absence(difference: Difference) -> bool:
     return any(side.entry is None for side in difference.sides)
 
 
-def _is_blind(entry: Entry) -> bool:
+def _is_blind(entry: ValuePart) -> bool:
     return bool(entry.caveat) and not entry.digest
 
 
-def _bare(entry: Entry) -> Entry:
+def _bare(entry: ValuePart) -> ValuePart:
     return dataclasses.replace(entry, text="", elements=None)
 
 
-def _likeness(entry: Entry) -> tuple[object, ...]:
+def _likeness(entry: ValuePart) -> tuple[object, ...]:
     number = entry.number
     return entry.form, entry.digest, "NaN" if number != number else number
 
@@ -106,7 +106,7 @@ def _ordered(sides: Iterable[Side]) -> tuple[Side, ...]:
     return tuple(sorted(sides, key=lambda side: (side.entry is None, -len(side.ranks), side.ranks)))
 
 
-def errands(diff: ValueDiff) -> Iterator[Errand]:
+def comparisons(diff: ValueDiff) -> Iterator[Comparison]:
     """One rank stands for each side, and only tensors of one shape and dtype are measured."""
     wanted: dict[tuple[int, tuple[int, ...]], list[tuple[str, int]]] = {}
     for difference in diff.differences:
@@ -123,10 +123,10 @@ def errands(diff: ValueDiff) -> Iterator[Errand]:
                 batch.append(Piece(path, start, min(start + BATCH, elements)))
                 size += batch[-1].stop - start
                 if size >= BATCH:
-                    yield Errand(rank, others, tuple(batch))
+                    yield Comparison(rank, others, tuple(batch))
                     batch, size = [], 0
         if batch:
-            yield Errand(rank, others, tuple(batch))
+            yield Comparison(rank, others, tuple(batch))
 
 
 def settle(diff: ValueDiff, gaps: Gaps, tolerance: Tolerance) -> ValueDiff:

@@ -193,7 +193,7 @@ def _answers(
 
     values = {rank: done.value for rank, done in replies.items() if done.state == "ok"}
     unanswered = set(_asked(world, flags)) - set(values)
-    dead = unanswered & set(world._crew.dead)
+    dead = unanswered & set(world._rank_set.dead)
     others = grouped(sorted(unanswered - dead), trouble)
     notes = [f"{subject} {text.replace('{}', name_ranks(ranks), 1)}." for text, ranks in others.items()][:4]
     notes += [f"{sentence(name_ranks(dead, 'is', 'are'))} dead, and left out."] if dead else []
@@ -226,7 +226,7 @@ def _compare_values(world: World, expression: str, flags: Mapping[str, Any]) -> 
         ranks, notes = _evaluate(world, "probes.diff.steps:take_apart", expression, flags, flags["grads"], needed=2)
         diff = _measured(world, diff_values.by_digest(_from_each(world, ranks, "survey")), allowed)
     finally:
-        if world._job is None and world._crew.alive:
+        if world._job is None and world._rank_set.alive:
             world._probe("probes.diff.steps:release")
     return diff_view(expression, diff, _most(flags, 20), notes)
 
@@ -234,10 +234,10 @@ def _compare_values(world: World, expression: str, flags: Mapping[str, Any]) -> 
 def _measured(world: World, diff: ValueDiff, allowed: Tolerance) -> ValueDiff:
     """The kernel only passes pieces on: it holds one at a time, and computes nothing with torch."""
     gaps: dict[tuple[str, int], list[Gap]] = {}
-    for errand in diff_values.errands(diff):
-        parcel = _from_each(world, [errand.reference], "export", errand.pieces)[errand.reference]
-        for rank, found in _from_each(world, errand.others, "measure", errand.pieces, parcel, allowed).items():
-            for piece, gap in zip(errand.pieces, found, strict=True):
+    for comparison in diff_values.comparisons(diff):
+        parcel = _from_each(world, [comparison.reference], "export", comparison.pieces)[comparison.reference]
+        for rank, found in _from_each(world, comparison.others, "measure", comparison.pieces, parcel, allowed).items():
+            for piece, gap in zip(comparison.pieces, found, strict=True):
                 gaps.setdefault((piece.path, rank), []).append(gap)
     return diff_values.settle(diff, gaps, allowed)
 
@@ -256,7 +256,9 @@ def _compare_output(world: World, flags: Mapping[str, Any]) -> Sheet:
     asked = _asked(world, flags)
     if unknown := [rank for rank in asked if rank >= world.size]:
         raise UsageError(f"There is no rank {unknown[0]}: the world has {name_ranks(range(world.size))}.")
-    transcripts = {rank: world._crew.transcripts[rank] for rank in world._last_ranks if rank in asked}
+    transcripts = {rank: world._rank_set.transcripts[rank] for rank in world._last_ranks if rank in asked}
     printed = {rank: list(zip(each.streams, each.lines, strict=False)) for rank, each in transcripts.items()}
-    leniency = diff_output.Leniency(flags["exact"], patterns, {rank: world._crew.ready[rank].pid for rank in printed})
+    leniency = diff_output.Leniency(
+        flags["exact"], patterns, {rank: world._rank_set.ready[rank].pid for rank in printed}
+    )
     return output_view(diff_output.compare(printed, leniency, flags.get("context", 3)))

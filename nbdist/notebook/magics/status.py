@@ -19,12 +19,12 @@ def headline(world: World) -> str:
 
 
 def describe(world: World, settings: Options) -> str:
-    plan, crew = world._plan, world._crew
+    plan, rank_set = world._plan, world._rank_set
     busy = world._job.unfinished if world._job else ()
     ranks = [("rank", "pid", "host", "device", "state")]
     for rank in range(world.size):
-        state = f"dead: {crew.dead[rank].reason}" if rank in crew.dead else "busy" if rank in busy else "ready"
-        ranks.append((str(rank), str(crew.ready[rank].pid), crew.ready[rank].host, plan.devices[rank], state))
+        state = f"dead: {rank_set.dead[rank].reason}" if rank in rank_set.dead else "busy" if rank in busy else "ready"
+        ranks.append((str(rank), str(rank_set.ready[rank].pid), rank_set.ready[rank].host, plan.devices[rank], state))
     choices = {
         "backend": plan.backend,
         "start method": plan.start_method,
@@ -34,5 +34,5 @@ def describe(world: World, settings: Options) -> str:
         "timeout": duration(settings.timeout) if settings.timeout else "none",
     }
     reasons = [(name, value, plan.reasons.get(name, "")) for name, value in choices.items()]
-    advice = ["%dist_reset starts a whole world again."] * bool(crew.dead)
+    advice = ["%dist_reset starts a whole world again."] * bool(rank_set.dead)
     return "\n\n".join([headline(world), columns(ranks), columns(reasons), *advice])

@@ -29,7 +29,7 @@ from nbdist.wire import sources
 _Pdb: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
 
 _asking = threading.Lock()
-_debugger: Debugger | None = None
+_debugger: RankPdb | None = None
 _other_tracer: Any = None  # such as a coverage tool's, from before the debugger took over
 
 
@@ -60,7 +60,7 @@ class _Commands:
         self.readline = read
 
 
-class Debugger(_Pdb):
+class RankPdb(_Pdb):
     def __init__(self, rank: Rank) -> None:
         self._rank, self._printed = rank, io.StringIO()
         commands: Any = _Commands(self._read_command)
@@ -109,7 +109,7 @@ def _visible(frame: FrameType) -> list[stacks.Position]:
 
 def post_mortem(rank: Rank) -> None:
     if rank.failure is not None and rank.failure.__traceback__:
-        debugger = Debugger(rank)
+        debugger = RankPdb(rank)
         debugger.reset()
         debugger.interaction(None, rank.failure.__traceback__)
 
@@ -132,7 +132,7 @@ def install(rank: Rank) -> None:
         if os.getpid() != pid:
             raise RuntimeError("A breakpoint cannot stop a worker process. Use num_workers=0 while debugging.")
         if _debugger is None:
-            _debugger, _other_tracer = Debugger(rank), sys.gettrace()
+            _debugger, _other_tracer = RankPdb(rank), sys.gettrace()
         if header:
             _debugger.message(header)
         _debugger.has_stopped = False

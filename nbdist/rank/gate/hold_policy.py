@@ -18,7 +18,7 @@ from nbdist.rank import torch_private
 from nbdist.rank.gate import work
 from nbdist.rank.gate.agreement import Gate, Ticket
 from nbdist.rank.recorder import syntax
-from nbdist.rank.recorder.ledger import Entry, Ledger
+from nbdist.rank.recorder.ledger import Ledger, NotedCall
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
@@ -28,7 +28,7 @@ HOLD_SECONDS = 0.02
 _BRIEF_HOLD_SECONDS = 200e-6
 
 
-class Passage:
+class HoldPolicy:
     def __init__(self, gate: Gate, ledger: Ledger) -> None:
         self._gate, self._ledger = gate, ledger
         self._impatient: set[object] = set()  # lines
@@ -36,7 +36,7 @@ class Passage:
 
     def enter(self, ticket: Ticket, blocking: bool, coalescing: bool = False) -> work.GatedWork | None:
         """None when the call has been launched and `ticket.result` is the backend's own."""
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         self._gate.post(ticket)
         if not ticket.settled and self._should_time_out_by_itself(ticket):
             self._run_unanswered(ticket)
@@ -77,7 +77,7 @@ class Passage:
 
     def _should_time_out_by_itself(self, ticket: Ticket) -> bool:
         """Code that catches monitored_barrier's error must get it, and only the backend can raise it."""
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         return (
             entry.signature.arguments.primitive == "monitored_barrier"
             and any(syntax.is_in_try(filename, line) for filename, line in entry.site.lines)
@@ -92,7 +92,7 @@ class Passage:
 
     def _hold(self, ticket: Ticket, blocking: bool, coalescing: bool) -> bool:
         """False: the caller goes on with a stand-in for the call's Work."""
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         line = entry.site.lines[:1]
         if entry.signature.arguments.root is not None and not entry.streamed:
             ticket.has_finished, ticket.go_ahead = _has_finished, line in self._partial
@@ -109,7 +109,7 @@ class Passage:
         return entry.streamed and not self._gate.let_through(ticket) and self.wait(ticket, None)
 
     def _stand_in(self, ticket: Ticket) -> work.GatedWork:
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         if ticket.error:
             self._gate.detach(ticket, self._conclude)
             raise ticket.error
@@ -131,7 +131,7 @@ class Passage:
         return gated
 
     def _conclude(self, ticket: Ticket) -> None:
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         if ticket.released or ticket.error:
             entry.group.spoiled |= ticket.launched
             return

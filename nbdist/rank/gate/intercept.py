@@ -18,8 +18,8 @@ from nbdist.rank import torch_private
 from nbdist.rank.gate import work
 from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.groups import Group, Groups
-from nbdist.rank.gate.hold_policy import Passage
-from nbdist.rank.gate.tickets import Clerk
+from nbdist.rank.gate.hold_policy import HoldPolicy
+from nbdist.rank.gate.tickets import TicketMaker
 from nbdist.rank.recorder import operations
 from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.recorder.operations import Operation
@@ -30,7 +30,7 @@ UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the s
 
 class Interceptor:
     def __init__(self, rank: int, gate: Gate, groups: Groups, ledger: Ledger) -> None:
-        self._groups, self._clerk, self._passage = groups, Clerk(rank, ledger), Passage(gate, ledger)
+        self._groups, self._tickets, self._policy = groups, TicketMaker(rank, ledger), HoldPolicy(gate, ledger)
         self._library: torch.library.Library | None = None
         self._operations: dict[str, Operation] = {}
         self._in_batch: set[int] = set()  # threads whose transfers were checked as a whole
@@ -57,7 +57,7 @@ class Interceptor:
     def agree_on_new_group(self, name: str, ranks: tuple[int, ...], timeout: float | None) -> None:
         if self.checks.collectives and not self._forked:
             self._refuse_if_forbidden("new_group")
-            self._passage.enter(self._clerk.ticket_for_new_group(name, ranks, timeout), blocking=True)
+            self._policy.enter(self._tickets.ticket_for_new_group(name, ranks, timeout), blocking=True)
 
     def run_batch(self, launch: Callable[[list[Any]], list[Any]], transfers: list[Any]) -> list[Any]:
         """NCCL starts a batch as one, and an exception inside would leave it half open: check it first."""
@@ -69,10 +69,10 @@ class Interceptor:
         for each in transfers if self.checks.collectives else ():
             operation = self._operations["send" if each.op is dist.isend else "recv_"]
             args = ([each.tensor], None, each.group_peer, each.tag)
-            if ticket := self._clerk.ticket_for(operation, group, args, self.checks.finite):
+            if ticket := self._tickets.ticket_for(operation, group, args, self.checks.finite):
                 ticket.note.site.api = each.op.__name__
                 tickets.append(ticket)
-        self._passage.enter_batch(tickets)
+        self._policy.enter_batch(tickets)
         if group.twin is not None:
             transfers = [_on_group(each, dist.ProcessGroup.unbox(group.twin)) for each in transfers]
         self._in_batch.add(threading.get_ident())
@@ -81,7 +81,7 @@ class Interceptor:
         finally:
             self._in_batch.discard(threading.get_ident())
         unanswered = [ticket for ticket in tickets if not ticket.settled or ticket.released]
-        return [work.BatchWork(each, unanswered, self._passage.wait) for each in works] if unanswered else works
+        return [work.BatchWork(each, unanswered, self._policy.wait) for each in works] if unanswered else works
 
     def _kernel(self, operation: Operation) -> Callable[..., Any]:
         below, meta = torch_private.keys_below_the_gate(), torch_private.meta_key()
@@ -101,7 +101,7 @@ class Interceptor:
             if group.twin is not None:
                 args = (*args[:at], group.twin, *args[at + 1 :])
             checked = self.checks.collectives
-            ticket = self._clerk.ticket_for(operation, group, args, self.checks.finite) if checked else None
+            ticket = self._tickets.ticket_for(operation, group, args, self.checks.finite) if checked else None
             if ticket is None:
                 return redispatch(keys, *args)
             if ticket.choices is None:
@@ -109,7 +109,7 @@ class Interceptor:
             else:
                 ticket.launch = lambda: self._receive_from(ticket.peers[0], group, keys, args)
             coalescing = ticket.note.streamed and torch_private.is_coalescing(process_group)
-            gated = self._passage.enter(ticket, ticket.note.site.blocking or not operation.is_async(args), coalescing)
+            gated = self._policy.enter(ticket, ticket.note.site.blocking or not operation.is_async(args), coalescing)
             if gated is None:
                 return ticket.result
             return gated.boxed() if operation.returns == 1 else (args[0], gated.boxed())

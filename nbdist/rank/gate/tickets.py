@@ -15,7 +15,7 @@ from nbdist.rank.gate import values
 from nbdist.rank.gate.agreement import Ticket
 from nbdist.rank.gate.groups import Group
 from nbdist.rank.recorder import callsite
-from nbdist.rank.recorder.ledger import Entry, Ledger
+from nbdist.rank.recorder.ledger import Ledger, NotedCall
 from nbdist.rank.recorder.operations import Operation, tensors_in
 from nbdist.records.signatures import Arguments, digest_of, sign
 
@@ -23,7 +23,7 @@ _MOST_SIGNATURES = 4096
 _transfer_lane = functools.lru_cache(maxsize=4096)(digest_of)
 
 
-class Clerk:
+class TicketMaker:
     def __init__(self, rank: int, ledger: Ledger) -> None:
         self._rank, self._ledger = rank, ledger
 
@@ -47,7 +47,9 @@ class Clerk:
             signature = group.signatures[key] = sign(arguments, group.member, len(group.ranks))
 
         site = callsite.locate(sys._getframe(1), operation.primitive, own)
-        entry = Entry(signature, group, site, kind, tuple(map(id, own)), operation.own_timeout(args) or group.timeout)
+        entry = NotedCall(
+            signature, group, site, kind, tuple(map(id, own)), operation.own_timeout(args) or group.timeout
+        )
         entry.streamed = device != "cpu" or kind == "nccl"
         ticket = Ticket(group.lanes[device], group.peers, signature.digest, None, signature.balance)
         ticket.note, ticket.main, ticket.flawed = entry, site.main, bool(signature.flaw)
@@ -70,13 +72,13 @@ class Clerk:
         signature = sign(Arguments("new_group", device="", extra=f"{name}{ranks}"), group.member, len(ranks))
         site = callsite.locate(sys._getframe(1), "new_group", [])
         site.api = "new_group"
-        entry = Entry(signature, group, site, "store", limit=timeout)
+        entry = NotedCall(signature, group, site, "store", limit=timeout)
         self._ledger.record(entry, 0)
         lane = digest_of("new_group", sorted(ranks))
         return Ticket(lane, group.peers, signature.digest, None, note=entry, main=site.main)
 
     def _address(self, ticket: Ticket, operation: Operation, args: Sequence[Any]) -> None:
-        entry: Entry = ticket.note
+        entry: NotedCall = ticket.note
         group, backend = entry.group, ticket.lane
         entry.tag = args[operation.tag or 0]
         tag = 0 if entry.streamed else entry.tag  # NCCL pairs transfers in order and ignores their tags
@@ -87,7 +89,7 @@ class Clerk:
         ends = (self._rank, peer) if operation.primitive == "send" else (peer, self._rank)
         ticket.lane, ticket.peers = _transfer_lane(backend, *ends, tag), (peer,)
 
-    def _check_finite(self, entry: Entry, own: list[torch.Tensor], other: list[torch.Tensor]) -> None:
+    def _check_finite(self, entry: NotedCall, own: list[torch.Tensor], other: list[torch.Tensor]) -> None:
         arguments = entry.signature.arguments
         brought = values.contribution(arguments.primitive, arguments.root == entry.group.member, own, other)
         if found := values.non_finite(brought):

@@ -25,7 +25,7 @@ Lines = tuple[tuple[str, int], ...]
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class NotedCall:
     signature: Signature
     group: Group
     site: Site
@@ -50,7 +50,7 @@ class Entry:
 class Ledger:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self.history: deque[Entry] = deque(maxlen=HISTORY)
+        self.history: deque[NotedCall] = deque(maxlen=HISTORY)
         self.begin_cell(0)
 
     def begin_cell(self, cell: int) -> None:
@@ -59,9 +59,9 @@ class Ledger:
         self.origins: set[str] = set()
         self._tallies: dict[tuple[Lines, Group, str], list[int]] = {}  # the count, and the first serial
         self._keys: dict[Lines, set[str]] = {}
-        self._suspicions: dict[str, dict[object, tuple[Entry, str]]] = {}
+        self._suspicions: dict[str, dict[object, tuple[NotedCall, str]]] = {}
 
-    def record(self, entry: Entry, counter: int) -> None:
+    def record(self, entry: NotedCall, counter: int) -> None:
         group, lines = entry.group, entry.site.lines
         entry.serial = group.serials[counter] = group.serials.get(counter, 0) + 1
         entry.seq = entry.serial - group.serials_before_cell.get(counter, 0)
@@ -76,7 +76,7 @@ class Ledger:
         if entry.site.origin == "key" and len(keys := self._keys.setdefault(lines, set())) < _MOST_KEYS:
             keys.update(entry.site.identity)
 
-    def suspect(self, kind: str, cause: object, entry: Entry, detail: str = "") -> None:
+    def suspect(self, kind: str, cause: object, entry: NotedCall, detail: str = "") -> None:
         causes = self._suspicions.setdefault(kind, {})
         if len(causes) < _MOST_SUSPICIONS:
             causes.setdefault(cause, (entry, detail))
@@ -104,7 +104,7 @@ class Ledger:
         """The latest calls, oldest first, across cells and failures."""
         return tuple(map(self.call, list(self.history)[-most:]))
 
-    def call(self, entry: Entry) -> Call:
+    def call(self, entry: NotedCall) -> Call:
         site, group, signature = entry.site, entry.group, entry.signature
         arguments = signature.arguments
         stack = tuple(sources.frame_at(filename, line, "") for filename, line in reversed(site.lines))

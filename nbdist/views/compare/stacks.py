@@ -20,7 +20,7 @@ _DEEPEST_INDENT = 12
 
 
 @dataclass(frozen=True)
-class Branch:
+class StackNode:
     """Frames that some ranks share, below the nearest earlier branch of a smaller depth."""
 
     depth: int
@@ -47,7 +47,7 @@ class Branch:
         return [(item, len(list(repeats))) for item, repeats in itertools.groupby(folded)]
 
 
-def merge(stacks: Sequence[tuple[int, Stack]]) -> list[Branch]:
+def merge(stacks: Sequence[tuple[int, Stack]]) -> list[StackNode]:
     """The tree in reading order, the smallest side of each fork first."""
     branches = []
     pending = _fork(stacks, 0, 0)
@@ -57,7 +57,7 @@ def merge(stacks: Sequence[tuple[int, Stack]]) -> list[Branch]:
         while end < shortest and len({_place(stack[end]) for _, stack in members}) == 1:
             end += 1
         ends = _ranks([member for member in members if len(member[1]) == end])
-        branches.append(Branch(depth, _ranks(members), len(members), members[0][1][start:end], ends, odd))
+        branches.append(StackNode(depth, _ranks(members), len(members), members[0][1][start:end], ends, odd))
         pending += _fork(members, end, min(depth + 1, _DEEPEST_INDENT))
     return branches
 
@@ -102,7 +102,7 @@ class StackView:
             for state, ranks in grouped(sorted(set(stacks) - running), self._states.get).items()
         ]
 
-    def _ending(self, heading: str, branch: Branch) -> str:
+    def _ending(self, heading: str, branch: StackNode) -> str:
         by_state = grouped(branch.ends, self._states.get if heading == "Main thread" else lambda _: None)
         if branch.ends == branch.ranks and len(by_state) == 1:
             return next(iter(by_state)) or ""

@@ -16,7 +16,7 @@ _WITHOUT_TABLE = ("exception", "crash", "timeout", "interrupt")
 
 
 @dataclass(frozen=True)
-class Row:
+class CallRow:
     ranks: tuple[int, ...]
     call: Call  # of the first of them
     cells: tuple[str, ...]
@@ -25,7 +25,7 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     columns: tuple[str, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[CallRow, ...]
 
 
 def call_table(finding: Finding) -> Table | None:
@@ -65,7 +65,7 @@ def call_table(finding: Finding) -> Table | None:
     rows = []
     for same in grouped(range(len(calls)), lambda index: cells[index] if len(calls) > 4 else index).values():
         ranks = tuple(calls[index].rank for index in same)
-        rows.append(Row(ranks, calls[same[0]], (rank_ranges(ranks), *cells[same[0]])))
+        rows.append(CallRow(ranks, calls[same[0]], (rank_ranges(ranks), *cells[same[0]])))
     return Table(("rank", *values), tuple(rows))
 
 

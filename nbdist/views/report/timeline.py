@@ -14,14 +14,14 @@ _MOST_LANES = 8
 
 
 @dataclass(frozen=True)
-class Step:
+class TimelineCell:
     op: str
     shape: str
     line: int
     source: str
 
 
-_ABSENT = Step("", "", 0, "")  # a member did not make the call that its peers made
+_ABSENT = TimelineCell("", "", 0, "")  # a member did not make the call that its peers made
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Column:
 @dataclass(frozen=True)
 class Lane:
     ranks: str
-    steps: tuple[Step | None, ...]
+    steps: tuple[TimelineCell | None, ...]
     end: str
     blamed: bool
 
@@ -101,9 +101,9 @@ def _label(call: Call) -> str:
     return f"call {call.seq}" + (f" of ranks {rank_ranges(call.group)}" if call.group_name != "0" else "")
 
 
-def _step(calls: dict[int, Call], rank: int, parted: bool) -> Step | None:
+def _step(calls: dict[int, Call], rank: int, parted: bool) -> TimelineCell | None:
     if call := calls.get(rank):
-        return Step(call.op, shapes_text(call.shapes, 1), call.line, call.purpose or call.source)
+        return TimelineCell(call.op, shapes_text(call.shapes, 1), call.line, call.purpose or call.source)
     peer = next(iter(calls.values()))
     return _ABSENT if parted and rank in ((peer.peer,) if peer.is_point_to_point else peer.group) else None
 

@@ -17,12 +17,12 @@ from nbdist.records.messages import Setup, Surroundings
 from nbdist.records.words import grouped, name_ranks, sentence
 from nbdist.wire import invitation, sources
 from nbdist.world.attach.link import Application, Assignment, RemoteRank
-from nbdist.world.attach.listener import Arrival, Reception
+from nbdist.world.attach.listener import Arrival, Listener
 from nbdist.world.console.terminal import Console
 from nbdist.world.launch import placement
 from nbdist.world.launch.placement import Plan, Seat
 from nbdist.world.options import Options
-from nbdist.world.rank_set import Crew
+from nbdist.world.rank_set import RankSet
 
 _SLOW_MEETING_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
@@ -32,38 +32,41 @@ Joined = dict[int, tuple[RemoteRank, Application]]
 
 @contextlib.contextmanager
 def gather(
-    crew: Crew, options: Options, inherited: dict[str, Any], console: Console, meanwhile: Callable[[], None]
+    rank_set: RankSet, options: Options, inherited: dict[str, Any], console: Console, meanwhile: Callable[[], None]
 ) -> Iterator[tuple[Plan, Callable[[], None]]]:
     """Wait for every rank and start it. Yields the plan, and what to call while the ranks meet each other.
 
     If this or the block fails, each rank's launcher is told why.
     """
     assert options.attach
-    reception, links, problem = Reception(options.host), list[RemoteRank](), ""
+    listener, links, problem = Listener(options.host), list[RemoteRank](), ""
     try:
         try:
-            invitation.write(options.attach, reception.invitation)
-            crew.on_close.callback(invitation.withdraw, options.attach, reception.invitation)
-            _say(console, _instructions(options.attach, crew.size, reception))
-            joined = _await_all(reception, crew.size, links, console, meanwhile)
+            invitation.write(options.attach, listener.invitation)
+            rank_set.on_close.callback(invitation.withdraw, options.attach, listener.invitation)
+            _say(console, _instructions(options.attach, rank_set.size, listener))
+            joined = _await_all(listener, rank_set.size, links, console, meanwhile)
         finally:
-            reception.close("The notebook is no longer waiting for ranks.")
-        yield _assign(crew, options, joined, inherited, console), _watching_meeting(joined[0][1], console, meanwhile)
+            listener.close("The notebook is no longer waiting for ranks.")
+        yield (
+            _assign(rank_set, options, joined, inherited, console),
+            _watching_meeting(joined[0][1], console, meanwhile),
+        )
     except BaseException as error:
         problem = f"The notebook stopped waiting. {str(error) or 'It was interrupted.'}"
         raise
     finally:
-        crew.on_close.callback(_dismiss, links, problem)
+        rank_set.on_close.callback(_dismiss, links, problem)
 
 
-def _instructions(path: str, size: int, reception: Reception) -> str:
-    file, port = shlex.quote(path), reception.invitation.port
+def _instructions(path: str, size: int, listener: Listener) -> str:
+    file, port = shlex.quote(path), listener.invitation.port
     several = (
         "  torchrun --nnodes NODES --nproc-per-node RANKS_EACH --node-rank I --master-addr NODE_0 "
         f"-m nbdist.join {file}"
     )
-    if not reception.on_loopback:
-        return f"Waiting for {size} ranks on {reception.invitation.address}, port {port}. On each node, run:\n{several}"
+    if not listener.on_loopback:
+        return f"Waiting for {size} ranks on {listener.invitation.address}, port {port}. On each node, run:\n{several}"
     return (
         f"Waiting for {size} ranks. On this machine, run:\n"
         f"  torchrun --nproc-per-node {size} -m nbdist.join {file}\n"
@@ -72,7 +75,7 @@ def _instructions(path: str, size: int, reception: Reception) -> str:
 
 
 def _await_all(
-    reception: Reception, size: int, links: list[RemoteRank], console: Console, meanwhile: Callable[[], None]
+    listener: Listener, size: int, links: list[RemoteRank], console: Console, meanwhile: Callable[[], None]
 ) -> Joined:
     joined: Joined = {}
     strangers: set[str] = set()
@@ -81,7 +84,7 @@ def _await_all(
         meanwhile()
         for rank in [rank for rank, (link, _) in joined.items() if link.disconnected.is_set()]:
             _say(console, f"Rank {rank} has left {joined.pop(rank)[0].host}, and is awaited again.")
-        news, before = reception.news(), set(joined)
+        news, before = listener.news(), set(joined)
         arrivals = [each for each in news if isinstance(each, Arrival)]
         links += [each.link for each in arrivals]
         for address in {each for each in news if isinstance(each, str)} - strangers:
@@ -115,8 +118,8 @@ def _accepted(arrival: Arrival, size: int, joined: Joined) -> Application:
     return application
 
 
-def _assign(crew: Crew, options: Options, joined: Joined, inherited: dict[str, Any], console: Console) -> Plan:
-    ranks = range(crew.size)
+def _assign(rank_set: RankSet, options: Options, joined: Joined, inherited: dict[str, Any], console: Console) -> Plan:
+    ranks = range(rank_set.size)
     links, applications = zip(*(joined[rank] for rank in ranks), strict=True)
     seats = _seats(joined)
     one_host = len({each.network for each in applications}) == 1
@@ -127,19 +130,19 @@ def _assign(crew: Crew, options: Options, joined: Joined, inherited: dict[str, A
             console.notice(f"{have} torch {version}, and the notebook has {torch.__version__}.")
     neighbours = grouped(ranks, lambda rank: applications[rank].mailbox)
     surroundings = _surroundings()
-    crew.links.update(enumerate(links))
+    rank_set.links.update(enumerate(links))
     for rank, link, application, seat, host_plan in zip(ranks, links, applications, seats, host_plans, strict=True):
         numbers = {
             "RANK": rank,
             "LOCAL_RANK": seat.local_rank,
-            "WORLD_SIZE": crew.size,
+            "WORLD_SIZE": rank_set.size,
             "LOCAL_WORLD_SIZE": seat.local_size,
             "MASTER_ADDR": application.allocation.master_addr,
             "MASTER_PORT": application.allocation.master_port,
         }
         setup = Setup(
             rank,
-            crew.size,
+            rank_set.size,
             seat.local_rank,
             plan.devices[rank],
             plan.backend,
@@ -151,7 +154,7 @@ def _assign(crew: Crew, options: Options, joined: Joined, inherited: dict[str, A
             cores=plan.cores[rank] if plan.cores else (),
             inherited=inherited,
         )
-        link.listen(rank, crew.deliver)
+        link.listen(rank, rank_set.deliver)
         link.send(Assignment(setup, host_plan, options.start_method, surroundings))
     return plan
 

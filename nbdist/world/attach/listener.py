@@ -27,7 +27,7 @@ class Arrival:
     application: Application | str  # or why it cannot join
 
 
-class Reception:
+class Listener:
     def __init__(self, host: str | None) -> None:
         address, port = _split(host or "")
         try:

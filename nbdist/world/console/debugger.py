@@ -154,7 +154,7 @@ class Debugger:
             self._console.say(f"Rank {rank} is not stopped. {sentence(name_ranks(self._stopped(), 'is', 'are'))}.\n")
 
     def _list_ranks(self) -> None:
-        for rank in range(self._job.crew.size):
+        for rank in range(self._job.rank_set.size):
             self._console.say(f"{'*' if rank == self.selected else ' '} rank {rank}: {self._place(rank)}\n")
 
     def _place(self, rank: int) -> str:
@@ -163,7 +163,7 @@ class Debugger:
         if prompt:
             state = "stopped"
         elif not rows:
-            state = "dead" if rank in self._job.crew.dead else "no frames from the last failure"
+            state = "dead" if rank in self._job.rank_set.dead else "no frames from the last failure"
         elif rows[rank].state == "waiting":
             state = f"waiting in {rows[rank].purpose} for {name_ranks(rows[rank].waiting_for)}"
         else:

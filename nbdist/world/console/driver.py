@@ -14,7 +14,7 @@ from nbdist.records import messages
 from nbdist.world.console.debugger import Debugger
 from nbdist.world.console.terminal import Console
 from nbdist.world.console.transcript import Lines, Progress
-from nbdist.world.rank_set import Crew
+from nbdist.world.rank_set import RankSet
 from nbdist.world.supervise.cell_job import CellJob
 from nbdist.world.supervise.job import Job
 
@@ -35,8 +35,8 @@ def on_interrupt(handler: Callable[..., Any]) -> Iterator[None]:
 
 
 class Driver:
-    def __init__(self, crew: Crew, console: Console) -> None:
-        self._crew, self.console = crew, console
+    def __init__(self, rank_set: RankSet, console: Console) -> None:
+        self._rank_set, self.console = rank_set, console
         self._noticed: set[str] = set()
         self._flushed_at = 0.0
         self._unflushed = False
@@ -48,7 +48,7 @@ class Driver:
                 self.console.watch(job)
 
         def ask(prompt: str, password: bool) -> str:
-            for transcript in self._crew.transcripts:
+            for transcript in self._rank_set.transcripts:
                 transcript.flush()
             pump(0)
             self.console.flush()
@@ -70,15 +70,15 @@ class Driver:
 
     def show_events(self, wait: float, everything: bool = False) -> None:
         with contextlib.suppress(queue.Empty):
-            self._show(self._crew.events.get(timeout=wait) if wait else None)
+            self._show(self._rank_set.events.get(timeout=wait) if wait else None)
             deadline = time.monotonic() + _TICK_SECONDS
-            for _ in range(self._crew.events.qsize()):
-                self._show(self._crew.events.get_nowait())
+            for _ in range(self._rank_set.events.qsize()):
+                self._show(self._rank_set.events.get_nowait())
                 if not everything and time.monotonic() > deadline:
                     break
         if everything or time.monotonic() - self._flushed_at > 0.1:
             self._flushed_at = time.monotonic()
-            for transcript in self._crew.transcripts:
+            for transcript in self._rank_set.transcripts:
                 transcript.draw_progress()
             if self._unflushed:
                 self._unflushed = False

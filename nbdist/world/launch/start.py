@@ -19,34 +19,39 @@ from nbdist.world.launch import fork_check
 from nbdist.world.launch.placement import Plan
 from nbdist.world.launch.process import RankProcess
 from nbdist.world.options import Options
-from nbdist.world.rank_set import Crew
+from nbdist.world.rank_set import RankSet
 
 
 def start(
-    crew: Crew, options: Options, plan: Plan, namespace: dict[str, Any], console: Console, meanwhile: Callable[[], None]
+    rank_set: RankSet,
+    options: Options,
+    plan: Plan,
+    namespace: dict[str, Any],
+    console: Console,
+    meanwhile: Callable[[], None],
 ) -> Plan:
     """Returns the plan as it was carried out. `meanwhile` shows output, and raises on an interrupt."""
     inherited = inheritance.capture(host.history())
     if options.attach:
-        with gathering.gather(crew, options, inherited, console, meanwhile) as (plan, watch_meeting):
-            await_ready(crew, watch_meeting)
+        with gathering.gather(rank_set, options, inherited, console, meanwhile) as (plan, watch_meeting):
+            await_ready(rank_set, watch_meeting)
         return plan
     plan = fork_check.settle(plan, plan.devices[0], options.start_method, meanwhile)
-    start_here(crew, plan, namespace, inherited)
-    await_ready(crew, meanwhile)
+    start_here(rank_set, plan, namespace, inherited)
+    await_ready(rank_set, meanwhile)
     return plan
 
 
-def start_here(crew: Crew, plan: Plan, namespace: dict[str, Any], inherited: dict[str, Any]) -> None:
+def start_here(rank_set: RankSet, plan: Plan, namespace: dict[str, Any], inherited: dict[str, Any]) -> None:
     forking = plan.start_method == "fork"
     if forking:
         pickling.before_fork(namespace)
     mailbox = descriptors.anonymous_file()
     processes: list[RankProcess] = []
     # Bound here because TCPStore itself would listen on every interface. MASTER_PORT is left to the user.
-    with socket.create_server(("127.0.0.1", 0), backlog=crew.size + 8) as store:
+    with socket.create_server(("127.0.0.1", 0), backlog=rank_set.size + 8) as store:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-        shared |= {"WORLD_SIZE": str(crew.size), "LOCAL_WORLD_SIZE": str(crew.size)}
+        shared |= {"WORLD_SIZE": str(rank_set.size), "LOCAL_WORLD_SIZE": str(rank_set.size)}
         if forking:
             shared["FORK_LAUNCHED"] = "1"
             shared["TOKENIZERS_PARALLELISM"] = os.environ.get("TOKENIZERS_PARALLELISM", "false")
@@ -54,14 +59,14 @@ def start_here(crew: Crew, plan: Plan, namespace: dict[str, Any], inherited: dic
             for rank, device in enumerate(plan.devices):
                 setup = Setup(
                     rank,
-                    crew.size,
+                    rank_set.size,
                     rank,
                     device,
                     plan.backend,
                     plan.threads,
                     {**shared, **plan.environment, "RANK": str(rank), "LOCAL_RANK": str(rank)},
                     store_port=store.getsockname()[1],
-                    neighbours=tuple(range(crew.size)),
+                    neighbours=tuple(range(rank_set.size)),
                     cores=plan.cores[rank] if plan.cores else (),
                     inherited=inherited,
                 )
@@ -73,21 +78,21 @@ def start_here(crew: Crew, plan: Plan, namespace: dict[str, Any], inherited: dic
             descriptors.forget(store.fileno())
             os.close(mailbox)
             # Only now, so that no thread of ours holds a lock during a fork.
-            crew.links.update({process.rank: process for process in processes})
+            rank_set.links.update({process.rank: process for process in processes})
             for process in processes:
-                process.listen(crew.deliver)
+                process.listen(rank_set.deliver)
 
 
-def await_ready(crew: Crew, meanwhile: Callable[[], None]) -> None:
+def await_ready(rank_set: RankSet, meanwhile: Callable[[], None]) -> None:
     while True:
-        crew.wait_for_change(0.05)
+        rank_set.wait_for_change(0.05)
         meanwhile()
-        for rank, ready in list(crew.ready.items()):
+        for rank, ready in list(rank_set.ready.items()):
             if ready.error:
                 raise DistributedError(f"Rank {rank} could not start: {ready.error.type}: {ready.error.message}")
-        for rank, exited in list(crew.dead.items()):
+        for rank, exited in list(rank_set.dead.items()):
             raise DistributedError(f"Rank {rank} {exited.reason} while starting.")
-        if len(crew.ready) == crew.size:
+        if len(rank_set.ready) == rank_set.size:
             return
 
 

@@ -21,7 +21,7 @@ from nbdist.records.messages import Task
 from nbdist.records.status import Live, Status
 from nbdist.records.words import name_ranks, sentence
 from nbdist.report import Report
-from nbdist.world.rank_set import Crew
+from nbdist.world.rank_set import RankSet
 from nbdist.world.supervise import dumps, live, outcome
 from nbdist.world.supervise.job import GRACE_SECONDS, Job
 
@@ -38,9 +38,14 @@ _RECOVERY_SECONDS = 5.0
 
 class CellJob(Job):
     def __init__(
-        self, crew: Crew, task: Task, ranks: Collection[int], timeout: float | None, collective_timeout: float | None
+        self,
+        rank_set: RankSet,
+        task: Task,
+        ranks: Collection[int],
+        timeout: float | None,
+        collective_timeout: float | None,
     ) -> None:
-        super().__init__(crew, task, ranks, timeout)
+        super().__init__(rank_set, task, ranks, timeout)
         self.report: Report | None = None
         self.began = time.time()
         self.cause = ""
@@ -90,7 +95,7 @@ class CellJob(Job):
 
     def _conclude(self) -> None:
         if not self.answered.is_set():
-            for transcript in self.crew.transcripts:
+            for transcript in self.rank_set.transcripts:
                 transcript.flush()
             self.report = outcome.report_of(self)
 
@@ -126,17 +131,17 @@ class CellJob(Job):
 
     def _poll(self) -> None:
         now = time.monotonic()
-        for rank in self.crew.alive:
+        for rank in self.rank_set.alive:
             if rank not in self.asked_at:
                 self.asked_at[rank] = now
-                self.crew.send([rank], messages.Poll(self.task.job))
+                self.rank_set.send([rank], messages.Poll(self.task.job))
         brewing = (self._first_seen or self._suspected[0]) and not self.prompts
         usual = _POLL_SECONDS * (2 if now - self.started > _LONG_CELL_SECONDS else 1)
         self._next_poll = now + (2 * _HURRIED_POLL_SECONDS if brewing or not self.unfinished else usual)
 
     def _verdict(self) -> str:
         """Why the cell ends now, or nothing."""
-        if any(rank in self.crew.dead and rank not in self.done for rank in self.ranks):
+        if any(rank in self.rank_set.dead and rank not in self.done for rank in self.ranks):
             return "crash"
         raised = any(done.state != "ok" for done in self.done.values())
         if not (self.unfinished or raised or self._has_open_calls()):
@@ -145,7 +150,7 @@ class CellJob(Job):
             return "exception" if raised else "interrupt"
         if any(prompt.kind == "debugger" for prompt in list(self.prompts.values())):
             return ""  # a failure elsewhere must not end the user's session
-        statuses = {rank: status for rank, status in self.statuses.items() if rank not in self.crew.dead}
+        statuses = {rank: status for rank, status in self.statuses.items() if rank not in self.rank_set.dead}
         if raised:
             computing = [rank for rank in self.unfinished if self._is_computing(rank, self._since("raised"))]
             return (
@@ -153,7 +158,7 @@ class CellJob(Job):
             )
         if refused := waits.refused_calls(statuses):
             expected = waits.absent_from(refused)
-            late = expected & set(self.unfinished) or expected - set(refused[0].missing) - set(self.crew.dead)
+            late = expected & set(self.unfinished) or expected - set(refused[0].missing) - set(self.rank_set.dead)
             return "" if late and time.monotonic() - self._since("refused") < _LATECOMER_SECONDS else "refusal"
         if self._hang_is_certain(statuses) and not self._try_going_ahead(statuses):
             return "hang"
@@ -170,7 +175,7 @@ class CellJob(Job):
 
     def _has_open_calls(self) -> bool:
         for rank, done in self.done.items():
-            if done.open_calls and rank not in self.crew.dead:
+            if done.open_calls and rank not in self.rank_set.dead:
                 if self._as_of.get(rank, 0) < self.changed_at[rank]:
                     return True
                 if any(w.refused or (w.main and not w.call.is_point_to_point) for w in self.statuses[rank].waits):
@@ -179,7 +184,7 @@ class CellJob(Job):
 
     def _hang_is_certain(self, statuses: dict[int, Status]) -> bool:
         """Statuses are taken at different moments. Two equal rounds prove that they all held at once."""
-        dead = set(self.crew.dead)
+        dead = set(self.rank_set.dead)
         if not waits.hopeless_waits(statuses, dead):
             self._suspected = (None, 0.0)
             return False
@@ -192,14 +197,14 @@ class CellJob(Job):
         return settled and all(self._as_of[rank] > self._suspected[1] + _STEADY_SECONDS for rank in halted)
 
     def _try_going_ahead(self, statuses: dict[int, Status]) -> bool:
-        hopeless = waits.hopeless_waits(statuses, set(self.crew.dead))
+        hopeless = waits.hopeless_waits(statuses, set(self.rank_set.dead))
         lanes = waits.lanes_worth_trying(hopeless)
         calls = {(wait.lane, wait.call.serial) for wait in hopeless if wait.lane in lanes}
         if calls <= self._tried:
             return False
         self._tried |= calls
         self._suspected = (None, 0.0)
-        self.crew.send(self.crew.alive, GoAhead(lanes))
+        self.rank_set.send(self.rank_set.alive, GoAhead(lanes))
         return True
 
     def _overdue(self, statuses: dict[int, Status]) -> str:
@@ -216,7 +221,7 @@ class CellJob(Job):
 
     def _take_snapshot(self) -> dict[int, Status]:
         def silent() -> list[int]:
-            return [rank for rank in self.crew.alive if rank not in self._deep]
+            return [rank for rank in self.rank_set.alive if rank not in self._deep]
 
         def listen_for(seconds: float) -> None:
             deadline = time.monotonic() + seconds
@@ -224,21 +229,21 @@ class CellJob(Job):
                 self._listen(deadline - time.monotonic())
 
         self._deep = {}
-        self.crew.send(self.crew.alive, messages.Poll(self.task.job, deep=True))
+        self.rank_set.send(self.rank_set.alive, messages.Poll(self.task.job, deep=True))
         listen_for(_SNAPSHOT_SECONDS)
         self._mute = silent()
         for rank in self._mute:
-            self.crew.links[rank].request_dump()
+            self.rank_set.links[rank].request_dump()
         listen_for(_SNAPSHOT_SECONDS)
         return {rank: Status(rank, stack=self._last_stack(rank)) for rank in silent()} | self._deep
 
     # Stopping
 
     def _stop(self) -> None:
-        crew, job = self.crew, self.task.job
-        self.gone = {rank: "finished" if rank in self.ranks else "idle" for rank in range(crew.size)}
+        rank_set, job = self.rank_set, self.task.job
+        self.gone = {rank: "finished" if rank in self.ranks else "idle" for rank in range(rank_set.size)}
         self.gone = {rank: why for rank, why in self.gone.items() if rank not in self.unfinished}
-        self.gone |= dict.fromkeys(list(crew.dead), "dead")
+        self.gone |= dict.fromkeys(list(rank_set.dead), "dead")
         self.snapshot = self._take_snapshot()
         if self.cause in ("hang", "refusal"):
             for rank in self._mute:  # the verdict rests on what they said last
@@ -246,16 +251,16 @@ class CellJob(Job):
                     self.snapshot[rank] = dataclasses.replace(self.statuses[rank], stack=self.snapshot[rank].stack)
         self.stopping = True
         self._answer_stack_requests(self.snapshot)
-        crew.send(crew.alive, messages.Stop(job))
+        rank_set.send(rank_set.alive, messages.Stop(job))
         given_up: set[int] = set()
         told = False
 
         def meanwhile(waited: float) -> None:
             nonlocal told
-            gone = set(range(crew.size)) if waited > GRACE_SECONDS / 2 else {*crew.dead.copy(), *self._mute}
+            gone = set(range(rank_set.size)) if waited > GRACE_SECONDS / 2 else {*rank_set.dead.copy(), *self._mute}
             if gone - given_up:
                 given_up.update(gone)
-                crew.send(crew.alive, messages.Gone(job, tuple(gone)))
+                rank_set.send(rank_set.alive, messages.Gone(job, tuple(gone)))
             late = sentence(name_ranks(self.unfinished, "has", "have"))
             if self.cause.endswith("timeout"):
                 if waited > GRACE_SECONDS / 2 and not told:
@@ -271,7 +276,7 @@ class CellJob(Job):
                 self._notice(f"{late} not stopped. Interrupt again to kill it, which loses its variables.")
 
         self._await(self.ranks, self.done, meanwhile)
-        crew.send(crew.alive, messages.Gone(job, tuple(crew.dead.copy())))
+        rank_set.send(rank_set.alive, messages.Gone(job, tuple(rank_set.dead.copy())))
 
     def _report_early(self) -> None:
         """The user gets the cause now. Recovery goes on when the late ranks stop."""
@@ -284,19 +289,19 @@ class CellJob(Job):
             if waited > _RECOVERY_SECONDS:
                 self._report_early()
 
-        crew = self.crew
+        rank_set = self.rank_set
         calls = {rank: tuple(wait.call for wait in status.waits) for rank, status in self.snapshot.items()}
-        asked = {rank: (calls.get(rank, ()), rank in self.ranks) for rank in crew.alive}
+        asked = {rank: (calls.get(rank, ()), rank in self.ranks) for rank in rank_set.alive}
         found: dict[int, Evidence] = self._values(self._ask_all("recovery:evidence", asked, meanwhile))
         self.evidence = {rank: each for rank, each in found.items() if rank in self.ranks}
         spoiled = {key for each in found.values() for key in each.spoiled_groups}
         # A twin needs every member, so none is made for a group that one lacks or has died in.
         twins = frozenset(key for key in spoiled if all(r in found and key in found[r].groups for r in _members(key)))
-        crew.generation += 1
+        rank_set.generation += 1
         count = max((each.group_count for each in found.values()), default=0)
         mid_step = any(each.mid_step for each in found.values())
         unequal_syncs = len({each.buffer_syncs for each in found.values()}) > 1
-        renewal = dict.fromkeys(crew.alive, (crew.generation, twins, count, mid_step, unequal_syncs))
+        renewal = dict.fromkeys(rank_set.alive, (rank_set.generation, twins, count, mid_step, unequal_syncs))
         self._values(self._ask_all("recovery:recover", renewal, meanwhile))
 
     def _values(self, replies: dict[int, messages.Done]) -> dict[int, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from nbdist.records import messages
 from nbdist.records.messages import Answer, Done, Prompt, Task
 from nbdist.records.words import name_ranks, sentence
-from nbdist.world.rank_set import Crew
+from nbdist.world.rank_set import RankSet
 
 GRACE_SECONDS = 1.0  # even a kill lets healthy ranks stop by themselves first
 
@@ -19,8 +19,8 @@ GRACE_SECONDS = 1.0  # even a kill lets healthy ranks stop by themselves first
 class Job:
     """A probe: it checks no collective, and one rank's error does not stop the others."""
 
-    def __init__(self, crew: Crew, task: Task, ranks: Collection[int], timeout: float | None) -> None:
-        self.crew, self.task, self.ranks, self.timeout = crew, task, tuple(ranks), timeout
+    def __init__(self, rank_set: RankSet, task: Task, ranks: Collection[int], timeout: float | None) -> None:
+        self.rank_set, self.task, self.ranks, self.timeout = rank_set, task, tuple(ranks), timeout
         self.done: dict[int, Done] = {}
         self.prompts: dict[int, Prompt] = {}
         self.interrupts = 0
@@ -66,7 +66,7 @@ class Job:
         self.prompts.pop(rank, None)
         if text in (None, "continue"):
             self._stepping.discard(rank)
-        self.crew.send([rank], Answer(text, error))
+        self.rank_set.send([rank], Answer(text, error))
 
     @property
     def seconds(self) -> float:
@@ -75,26 +75,26 @@ class Job:
 
     @property
     def unfinished(self) -> list[int]:
-        return [rank for rank in self.ranks if rank not in self.done and rank not in self.crew.dead]
+        return [rank for rank in self.ranks if rank not in self.done and rank not in self.rank_set.dead]
 
     def _wake(self) -> None:
-        self.crew.inbox.put((-1, None))
+        self.rank_set.inbox.put((-1, None))
 
     def _supervise(self) -> None:
         try:
-            self.crew.send(self.ranks, self.task)
+            self.rank_set.send(self.ranks, self.task)
             self._run()
         except BaseException as error:
             self.error = error
-            for rank in self.crew.alive:  # their state is unknown, and a later cell must not hang on it
-                self.crew.links[rank].kill()
+            for rank in self.rank_set.alive:  # their state is unknown, and a later cell must not hang on it
+                self.rank_set.links[rank].kill()
         finally:
             self.finished.set()
             self._publish()
 
     def _publish(self) -> None:
         self.answered.set()
-        self.crew.events.put(None)
+        self.rank_set.events.put(None)
 
     def _run(self) -> None:
         while self.unfinished and not (self.interrupts or self.timed_out):
@@ -102,7 +102,7 @@ class Job:
             self.timed_out = self._past_timeout()
         if self.unfinished:
             self.stopping = True
-            self.crew.send(self.unfinished, messages.Stop(self.task.job, close_gate=False))
+            self.rank_set.send(self.unfinished, messages.Stop(self.task.job, close_gate=False))
             self._await(self.ranks, self.done, self._give_up_waiting)
 
     def _give_up_waiting(self, waited: float) -> None:
@@ -116,10 +116,10 @@ class Job:
         """Handle the messages that have come, waiting up to `seconds` for the first."""
         prompting = bool(self.prompts or self._stepping)
         try:
-            item = self.crew.inbox.get(timeout=max(seconds, 0))
+            item = self.rank_set.inbox.get(timeout=max(seconds, 0))
             while True:
                 self._handle(*item)
-                item = self.crew.inbox.get_nowait()
+                item = self.rank_set.inbox.get_nowait()
         except queue.Empty:
             pass
         now = time.monotonic()
@@ -137,22 +137,22 @@ class Job:
             if message.kind == "debugger":
                 self._stepping.add(rank)
             self.prompts[rank] = message
-            self.crew.events.put(None)
+            self.rank_set.events.put(None)
 
     def _ask_all(
         self, action: str, args: Mapping[int, tuple[Any, ...]], meanwhile: Callable[[float], object]
     ) -> dict[int, Done]:
-        job = self.crew.next_job()
+        job = self.rank_set.next_job()
         replies = self._replies[job] = {}
         for rank, arguments in args.items():
-            self.crew.send([rank], Task(job, action, arguments))
+            self.rank_set.send([rank], Task(job, action, arguments))
         self._await(args, replies, meanwhile)
         return replies
 
     def _await(self, ranks: Collection[int], replies: Collection[int], meanwhile: Callable[[float], object]) -> None:
         """Until each rank has replied or died. `meanwhile` is told how long it has been."""
         began = time.monotonic()
-        while late := [rank for rank in ranks if rank not in replies and rank not in self.crew.dead]:
+        while late := [rank for rank in ranks if rank not in replies and rank not in self.rank_set.dead]:
             waited = time.monotonic() - began
             meanwhile(waited)
             if self._kill_wanted and waited > GRACE_SECONDS:
@@ -165,7 +165,7 @@ class Job:
             if self.answered.is_set():
                 self._notice(f"{sentence(name_ranks(fresh, 'was', 'were'))} killed, with all variables.")
             for rank in fresh:
-                self.crew.links[rank].kill()
+                self.rank_set.links[rank].kill()
 
     def _notice(self, text: str) -> None:
-        self.crew.events.put((-1, messages.Notice(text)))
+        self.rank_set.events.put((-1, messages.Notice(text)))

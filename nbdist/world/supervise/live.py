@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def picture(job: CellJob) -> Live:
-    return Live(tuple(_row(job, rank) for rank in range(job.crew.size)), job.seconds, job.timeout, job.stopping)
+    return Live(tuple(_row(job, rank) for rank in range(job.rank_set.size)), job.seconds, job.timeout, job.stopping)
 
 
 def _row(job: CellJob, rank: int) -> LiveRank:
@@ -22,7 +22,7 @@ def _row(job: CellJob, rank: int) -> LiveRank:
     status, done, prompt = job.statuses.get(rank) or Status(rank), job.done.get(rank), job.prompts.get(rank)
     wait = next((each for each in status.waits if each.blocking and each.main), None)
     stack, seconds = status.stack, now - job.changed_at.get(rank, job.started)
-    if rank in job.crew.dead:
+    if rank in job.rank_set.dead:
         state, wait = "dead", None
     elif rank not in job.ranks:
         state = "idle"

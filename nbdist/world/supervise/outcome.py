@@ -18,9 +18,9 @@ _STATUS = {"": "ok", "timeout": "timeout", "collective_timeout": "timeout", "int
 
 
 def report_of(job: CellJob) -> Report:
-    dead = job.crew.dead.copy()
+    dead = job.rank_set.dead.copy()
     crashed = [rank for rank in job.ranks if rank in dead and rank not in job.killed and rank not in job.done]
-    ranks = tuple(_rank(job, rank, bool(crashed)) for rank in range(job.crew.size))
+    ranks = tuple(_rank(job, rank, bool(crashed)) for rank in range(job.rank_set.size))
     summaries = {rank: done.summary for rank, done in job.done.items()}
     findings: list[Finding] = []
     if job.cause:
@@ -37,11 +37,11 @@ def report_of(job: CellJob) -> Report:
     if not job.cause:
         findings += silent.straggler(summaries, job.seconds)
     status = _STATUS.get(job.cause, "error")
-    return Report(status, job.crew.size, tuple(findings), ranks, job.seconds, job.began, _aftermath(job, ranks))
+    return Report(status, job.rank_set.size, tuple(findings), ranks, job.seconds, job.began, _aftermath(job, ranks))
 
 
 def _rank(job: CellJob, rank: int, peer_crashed: bool) -> RankOutcome:
-    ready, exited, done = job.crew.ready[rank], job.crew.dead.get(rank), job.done.get(rank)
+    ready, exited, done = job.rank_set.ready[rank], job.rank_set.dead.get(rank), job.done.get(rank)
     seen = job.snapshot.get(rank) or (job.statuses.get(rank) if job.cause else None) or Status(rank)
     stack, threads, exception = seen.stack, seen.threads, done.exception if done else None
     if exited:
@@ -68,7 +68,7 @@ def _rank(job: CellJob, rank: int, peer_crashed: bool) -> RankOutcome:
         threads=threads,
         collectives=done.summary.collectives if done else seen.collectives * (rank in job.ranks),
         recent=job.evidence[rank].recent if rank in job.evidence else (),
-        output=job.crew.transcripts[rank].excerpt() if rank in job.ranks else "",
+        output=job.rank_set.transcripts[rank].excerpt() if rank in job.ranks else "",
     )
 
 

@@ -12,13 +12,13 @@ from nbdist.records.messages import Cell
 from nbdist.wire.namespace import pickling
 from nbdist.wire.namespace.pickling import Parcel
 
-_held: list[walking.Walk] = []
+_held: list[walking.ValueWalk] = []
 
 
 def take_apart(rank: Rank, cell: Cell, gradients: bool) -> None:
     """All that may run the user's code, and so has a time limit. Reading a large model has none."""
     release(rank)
-    walk = walking.Walk(rank.namespace, gradients)
+    walk = walking.ValueWalk(rank.namespace, gradients)
     walk.run(naming.evaluate(rank, cell))
     _held.append(walk)
 

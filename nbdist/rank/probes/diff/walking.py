@@ -23,7 +23,7 @@ import torch
 from nbdist.rank.interrupts import TooSlow, time_limit
 from nbdist.rank.probes import naming, sharding
 from nbdist.rank.probes.diff import measuring
-from nbdist.records.diff import SHARDED, Entry
+from nbdist.records.diff import SHARDED, ValuePart
 
 MOST_ENTRIES = 100_000
 _LONGEST_PATH = 300
@@ -49,9 +49,9 @@ def _digest(text: str | bytes) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass") if isinstance(text, str) else text).hexdigest()[:32]
 
 
-class Walk:
+class ValueWalk:
     def __init__(self, namespace: dict[str, Any], gradients: bool) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[ValuePart] = []
         self.tensors: dict[str, torch.Tensor] = {}
         self.whole = True
         self._namespace, self._gradients = namespace, gradients
@@ -61,7 +61,7 @@ class Walk:
     def run(self, value: Any) -> None:
         # Only a value's own ancestors make a cycle: one rank may share an object where another has a copy.
         ancestors: dict[int, int] = {}
-        stack: list[tuple[Entry | None, Any, Iterator[_Child]]] = [(None, None, iter([_Child("", value)]))]
+        stack: list[tuple[ValuePart | None, Any, Iterator[_Child]]] = [(None, None, iter([_Child("", value)]))]
         while stack and self.whole:
             parent, holder, children = stack[-1]
             child = next(children, None)
@@ -79,7 +79,7 @@ class Walk:
             else:
                 fields, inner = self._describe_safely(child, path)
             role = child.role or (parent.role if parent else "")
-            self.entries.append(Entry(path, parent.path if parent else None, role=role, **fields))
+            self.entries.append(ValuePart(path, parent.path if parent else None, role=role, **fields))
             self.whole = len(self.entries) < MOST_ENTRIES
             if inner:
                 ancestors[id(child.value)] = len(stack)
@@ -271,7 +271,7 @@ def _stored_attributes(value: Any) -> dict[str, Any]:
     return {name: item for name, item in found.items() if name not in cached}
 
 
-def with_digests(walk: Walk) -> Iterator[Entry]:
+def with_digests(walk: ValueWalk) -> Iterator[ValuePart]:
     known: dict[tuple[object, ...], str] = {}
     for entry in walk.entries:
         tensor = walk.tensors.get(entry.path)

@@ -10,7 +10,7 @@ from typing import Any
 from nbdist.rank import exceptions
 from nbdist.rank.execution import variables
 from nbdist.rank.probes.shapes import describing, statistics
-from nbdist.rank.probes.shapes.walking import Walk
+from nbdist.rank.probes.shapes.walking import ShapeWalk
 from nbdist.rank.runtime import Rank
 from nbdist.records.shapes import Facts, Listing, Values
 from nbdist.wire import sources
@@ -36,10 +36,10 @@ def values(
     return statistics.histogram(local, *span) if span else statistics.summarise(local)
 
 
-def _walk(rank: Rank, expressions: Sequence[str]) -> tuple[Walk, list[str]]:
+def _walk(rank: Rank, expressions: Sequence[str]) -> tuple[ShapeWalk, list[str]]:
     variables.provide_names(rank, replace=False)
     stopped = _stopped_functions(rank)
-    walk, failures = Walk(rank.namespace), []
+    walk, failures = ShapeWalk(rank.namespace), []
     if not expressions:
         for function, held in stopped.items():
             for name, value in held.items():

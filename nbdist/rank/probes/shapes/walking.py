@@ -33,7 +33,7 @@ _DEEPEST = 40
 _Parameters = dict[int, Facts]  # by id, so that tied weights count once
 
 
-class Walk:
+class ShapeWalk:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self.entries: list[Entry] = []
         self.tensors: dict[str, torch.Tensor] = {}

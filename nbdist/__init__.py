@@ -10,7 +10,7 @@ from nbdist.errors import DistributedError
 if TYPE_CHECKING:
     from nbdist.launchers import launch, notebook_launcher
     from nbdist.report import Report, last_report, load_report
-    from nbdist.world.world import World
+    from nbdist.worlds import World
 
 __version__ = "0.1.0"
 __all__ = ["DistributedError", "Report", "World", "last_report", "launch", "load_report", "notebook_launcher"]
@@ -18,7 +18,7 @@ __all__ = ["DistributedError", "Report", "World", "last_report", "launch", "load
 # Imported on first use: a spawned rank needs none of these, and reading a report needs no torch.
 _HOMES = {
     "Report": "nbdist.report",
-    "World": "nbdist.world.world",
+    "World": "nbdist.worlds",
     "last_report": "nbdist.report",
     "launch": "nbdist.launchers",
     "load_report": "nbdist.report",

@@ -15,6 +15,7 @@ from typing import Any
 
 import nbdist
 from nbdist.errors import DistributedError, UsageError
+from nbdist.records.requests import RunScript
 from nbdist.world import options
 
 _SECONDS_BEFORE_KILL = 3.0
@@ -57,23 +58,12 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = run.add_argument
-    count = ("-n", "--num-processes", "--nproc-per-node", "--nproc_per_node")
-    add(*count, metavar="N", help="how many ranks (default: one for each GPU, or two on the CPU)")
     add("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     add("--report", metavar="FILE", help="save the report as .json or .html")
-    add("--timeout", metavar="T", help="limit the whole run: seconds, or 90s, 5m, 1h")
-    add("--collective-timeout", metavar="T", help="limit a wait for a peer that is still computing")
-    add("-g", "--gpus", metavar="0,1", help="which of the visible GPUs to use")
-    add("--backend", metavar="B", help="gloo, nccl, or another of torch's")
-    add("--start-method", metavar="M", help="auto, fork or spawn")
-    add("--log-dir", metavar="DIR", help="keep one whole log file for each rank")
-    for switch, text in (
-        ("check", "check collectives (default: on)"),
-        ("check-finite", "name the first rank to bring NaN or infinity into a collective"),
-        ("count-branches", "count branches, which tell where ranks parted (default: on)"),
-        ("cpu-affinity", "pin each rank to the cores nearest its GPU"),
-    ):
-        add(f"--{switch}", action=argparse.BooleanOptionalAction, help=text)
+    torchrun_spellings = {"num_processes": ("--nproc-per-node", "--nproc_per_node")}
+    for option in options.TABLE.values():
+        if not option.attaches:
+            option.add_to(run, *torchrun_spellings.get(option.name, ()))
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -105,9 +95,10 @@ def _check_report(path: Path) -> None:
 def _run(settings: options.Options, command: list[str], is_module: bool, report_path: str | None) -> int:
     # Imported late, so that --help and bad usage need not wait for torch.
     from nbdist.world.console.terminal import Console
-    from nbdist.world.single_use import ScriptWorld
+    from nbdist.world.coordinator import Coordinator
+    from nbdist.world.single_use import for_script
 
-    world: ScriptWorld | None = None
+    world: Coordinator | None = None
     stopped_by = signal.SIGINT
 
     def terminate(number: Any, frame: object) -> None:
@@ -124,11 +115,11 @@ def _run(settings: options.Options, command: list[str], is_module: bool, report_
     usual = signal.signal(signal.SIGTERM, terminate)
     status = 0
     try:
-        world = ScriptWorld(settings, Console())
+        world = for_script(settings, Console())
         with world:
             try:
                 if stopped_by == signal.SIGINT:
-                    world.run_script(command, is_module)
+                    world.execute(RunScript(command, is_module))
             finally:
                 if report_path is not None and (report := nbdist.last_report()):
                     status = _save(report, report_path)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbdist.errors import UsageError
+from nbdist.notebook.consoles import default_console
 from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
 from nbdist.world import host, options, single_use
@@ -42,7 +43,7 @@ def launch(
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs must be a dictionary, not {type(kwargs).__name__}.")
     chosen = _options({**settings, "num_processes": num_processes, "timeout": timeout})
-    return single_use.call(fn, _arguments(fn, args), dict(kwargs or {}), chosen, {})
+    return single_use.call(fn, _arguments(fn, args), dict(kwargs or {}), chosen, {}, default_console())
 
 
 @briefly
@@ -101,7 +102,7 @@ def notebook_launcher(
     def call_and_discard(*given: Any) -> None:  # a training function may return what cannot be pickled
         function(*given)
 
-    single_use.call(call_and_discard, arguments, {}, chosen, environment)
+    single_use.call(call_and_discard, arguments, {}, chosen, environment, default_console())
 
 
 def _accelerate_environment(mixed_precision: Any, use_port: Any, master_addr: str) -> dict[str, str]:

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from nbdist.diagnosis.describe import doing, minority, sides
 from nbdist.records.calls import Call
-from nbdist.records.evidence import Replica, Summary, Suspicion
 from nbdist.records.outcome import Finding
+from nbdist.records.setting import Setting
+from nbdist.records.summary import Replica, Summary, Suspicion
 from nbdist.records.words import duration, grouped, name_ranks, quoted, sentence
 
 _LONG_CELL_SECONDS = 5.0
@@ -133,7 +134,7 @@ def _drift(summaries: Mapping[int, Summary]) -> list[Finding]:
     return findings
 
 
-def straggler(summaries: Mapping[int, Summary], seconds: float) -> list[Finding]:
+def straggler(summaries: Mapping[int, Summary], seconds: float, setting: Setting = Setting.CELL) -> list[Finding]:
     losses = [(lost, slow, rank) for rank, each in summaries.items() for slow, lost in each.lost_to.items()]
     large = [loss for loss in losses if loss[0] >= _LARGE_SHARE * seconds]
     if seconds < _LONG_CELL_SECONDS or not large:
@@ -143,6 +144,8 @@ def straggler(summaries: Mapping[int, Summary], seconds: float) -> list[Finding]
     if sum(summaries[slow].lost_to.values()) > lost / 2 if slow in summaries else False:
         return []
     waiting = name_ranks(rank for _, other, rank in large if other == slow)
-    message = f"{sentence(waiting)} waited {duration(lost)} of this cell's {duration(seconds)} for rank {slow}."
+    message = (
+        f"{sentence(waiting)} waited {duration(lost)} of this {setting.noun}'s {duration(seconds)} for rank {slow}."
+    )
     hint = "This is no fault. If it is unexpected, compare the ranks' data and the work that only one does."
     return [Finding("straggler", "info", (slow,), message, hint, f"Rank {slow} kept the others waiting")]

@@ -12,20 +12,26 @@ from nbdist.records.calls import Call, Wait
 from nbdist.records.evidence import Evidence
 from nbdist.records.frames import Raised, innermost_user_frame
 from nbdist.records.outcome import Finding, RankOutcome
-from nbdist.records.status import Status
+from nbdist.records.setting import Setting
+from nbdist.records.status import Absence, Cause, Status
 from nbdist.records.words import duration, grouped, name_ranks, sentence
+
+_FAULT_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS")
 
 
 @dataclass(frozen=True)
 class Failure:
-    cause: str  # crash, exception, refusal, hang, timeout, collective_timeout or interrupt
+    """All that is known of a failed run, wherever the records came from."""
+
+    cause: Cause
     ranks: Sequence[RankOutcome]
     statuses: Mapping[int, Status]  # from just before the ranks were told to stop
-    gone: Mapping[int, str] = field(default_factory=dict)  # at that moment: finished, idle or dead
+    gone: Mapping[int, Absence] = field(default_factory=dict)  # at that moment
     crashed: Sequence[int] = ()  # died in this cell, and not by our hand
     raised: Sequence[int] = ()  # in the order that they did
     evidence: Mapping[int, Evidence] = field(default_factory=dict)
     limit: float = 0.0  # of a timeout
+    setting: Setting = Setting.CELL
 
 
 def explain(failure: Failure) -> list[Finding]:
@@ -59,7 +65,7 @@ def _stall(
         return _refusal(refused) if refused else None
     if failure.cause == "hang":
         dead = [rank for rank, why in failure.gone.items() if why == "dead"]
-        return waits.explain(waits.hopeless_waits(statuses, dead), failure.gone)
+        return waits.explain(waits.hopeless_waits(statuses, dead), failure.gone, failure.setting)
     return _cut_short(failure, blocked)
 
 
@@ -87,17 +93,22 @@ def _crashes(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
     for (death, place), same in grouped(dead, lambda each: (each.death, whereabouts(each.stack))).items():
         ranks = tuple(sorted(each.rank for each in same))
         headline = sentence(f"{name_ranks(ranks)} {death if len(ranks) == 1 else death.replace('was ', 'were ', 1)}")
-        if "SIGKILL" in death:
-            hint = "If you did not kill it, the system probably ran out of memory."
-        elif "SIG" in death:
-            hint = "Native code crashed. The stack shows the Python line that called it."
-        elif death.startswith(("was lost", "was stopped")):
-            hint = "Check that machine, its network and its launcher's log."
-        else:
-            hint = "The process ended without raising an exception."
+        hint = _crash_hint(same[0])
         calls = tuple(wait.call for wait in blocked)
         findings.append(Finding("crash", "error", ranks, f"{headline}, last seen {place}.", hint, headline, calls))
     return findings
+
+
+def _crash_hint(dead: RankOutcome) -> str:
+    if dead.lost:
+        return "Check that machine, its network and its launcher's log."
+    if not dead.signal:
+        return "The process ended without raising an exception."
+    if dead.signal == "SIGKILL":
+        return "If you did not kill it, the system probably ran out of memory."
+    if dead.signal in _FAULT_SIGNALS:
+        return "Native code crashed. The stack shows the Python line that called it."
+    return "Something told the process to end: a scheduler's time limit, a `kill` command, or the code itself."
 
 
 def _exceptions(failure: Failure, blocked: Sequence[Wait], unused: str) -> list[Finding]:
@@ -109,7 +120,7 @@ def _exceptions(failure: Failure, blocked: Sequence[Wait], unused: str) -> list[
         calls = [wait.call for wait in blocked if wait.call.rank not in failure.raised] or [
             call for rank in ranks for call in _call_behind(error, failure.evidence.get(rank))
         ]
-        hint = unused if "did not receive grad" in error.message and unused else _exception_hint(error)
+        hint = unused if "did not receive grad" in error.message and unused else _exception_hint(error, failure.setting)
         message = f"{headline}: {error.message.strip()}" if error.message else headline
         title = message.partition("\n")[0]
         title = title if len(title) <= 160 else title[:159] + "…"
@@ -126,14 +137,18 @@ def _call_behind(error: Raised, evidence: Evidence | None) -> list[Call]:
     return [call for call in last if frame and (call.file, call.line) == (frame.file, frame.line)]
 
 
-def _exception_hint(error: Raised) -> str:
+def _exception_hint(error: Raised, setting: Setting) -> str:
     if "device-side assert" in error.message or "illegal memory access" in error.message:
-        return "This error spoils the rank's CUDA context for good. Start fresh ranks with %dist_reset."
+        spoiled = "This error spoils the rank's CUDA context for good."
+        return f"{spoiled} Start fresh ranks with %dist_reset." if setting.ranks_live_on else spoiled
     if error.type == "OutOfMemoryError":
-        return "The ranks are still usable. Free some tensors, or use a smaller batch, and run the cell again."
+        remedy = f"Free some tensors, or use a smaller batch, and run the {setting.noun} again."
+        return f"The ranks are still usable. {remedy}" if setting.ranks_live_on else remedy
     if "re-initialize CUDA in forked subprocess" in error.message:
         return "Start the ranks with `--start-method spawn`."
-    return "Fix the error and run the cell again; %dist_debug opens its frames."
+    if setting.ranks_live_on:
+        return "Fix the error and run the cell again; %dist_debug opens its frames."
+    return f"Fix the error and run the {setting.noun} again."
 
 
 def _cut_short(failure: Failure, blocked: Sequence[Wait]) -> Finding:
@@ -157,7 +172,7 @@ def _cut_short(failure: Failure, blocked: Sequence[Wait]) -> Finding:
     if failure.cause == "interrupt":
         return Finding("interrupt", "error", ranks, message, "", "Interrupted", calls, edges=edges)
     if failure.cause == "timeout":
-        title, flag = f"The cell ran past its timeout of {duration(failure.limit)}", "--timeout"
+        title, flag = f"The {failure.setting.noun} ran past its timeout of {duration(failure.limit)}", "--timeout"
     else:
         title, flag = f"A rank waited more than {duration(failure.limit)} for a peer", "--collective-timeout"
         if any(wait.limit == failure.limit for wait in waiting.values()):

@@ -10,7 +10,8 @@ from nbdist.diagnosis import mismatch
 from nbdist.diagnosis.describe import doing, sides
 from nbdist.records.calls import Call, Wait
 from nbdist.records.outcome import Edge, Finding
-from nbdist.records.status import Status
+from nbdist.records.setting import Setting
+from nbdist.records.status import Absence, Status
 from nbdist.records.words import grouped, listing, name_ranks, sentence
 
 
@@ -87,8 +88,8 @@ def edges_of(waits: Sequence[Wait]) -> tuple[Edge, ...]:
     return tuple(Edge(wait.call.rank, wait.missing, wait.call.op, wait.any_of) for wait in waits)
 
 
-def explain(hopeless: Sequence[Wait], gone: Mapping[int, str]) -> Finding:
-    """`gone` says of each rank that runs no cell why not: "finished", "idle" or "dead"."""
+def explain(hopeless: Sequence[Wait], gone: Mapping[int, Absence], setting: Setting = Setting.CELL) -> Finding:
+    """`gone` says of each rank that runs no cell why not."""
     waits = one_per_rank(hopeless)
     if clashing := _kept_apart_by_arguments(waits):
         return mismatch.explain(clashing)
@@ -96,7 +97,7 @@ def explain(hopeless: Sequence[Wait], gone: Mapping[int, str]) -> Finding:
     out = {rank for rank in gone if rank not in blocked}
     direct = [wait for wait in waits if _obstacles(wait, out)]
     if direct:
-        return _missing(direct, waits, {rank: gone[rank] for rank in out})
+        return _missing(direct, waits, {rank: gone[rank] for rank in out}, setting)
     return _deadlock(waits)
 
 
@@ -110,21 +111,23 @@ def _kept_apart_by_arguments(waits: Sequence[Wait]) -> list[Call]:
     return []
 
 
-_ABSENCE = {
-    "finished": ("has finished the cell", "have finished the cell"),
-    "idle": ("is not running this cell", "are not running this cell"),
-    "dead": ("is dead", "are dead"),
-}
+def _absence(reason: Absence, setting: Setting) -> tuple[str, str]:
+    """For one rank, and for several."""
+    return {
+        "finished": (f"has finished the {setting.noun}", f"have finished the {setting.noun}"),
+        "idle": ("is not running this cell", "are not running this cell"),
+        "dead": ("is dead", "are dead"),
+    }[reason]
 
 
-def _missing(direct: Sequence[Wait], waits: Sequence[Wait], gone: Mapping[int, str]) -> Finding:
+def _missing(direct: Sequence[Wait], waits: Sequence[Wait], gone: Mapping[int, Absence], setting: Setting) -> Finding:
     absent = sorted({peer for wait in direct for peer in wait.missing if peer in gone})
     reasons = grouped(absent, gone.__getitem__)
     calls = [wait.call for wait in direct]
     verbs = ("waits in", "wait in") if direct[0].blocking else ("started", "started")
     action = "answer" if calls[0].is_point_to_point else "join"
-    why = listing([name_ranks(ranks, *_ABSENCE[reason]) for reason, ranks in reasons.items()])
-    if "dead" in reasons:
+    why = listing([name_ranks(ranks, *_absence(reason, setting)) for reason, ranks in reasons.items()])
+    if "dead" in reasons and setting.ranks_live_on:
         hint = "Start fresh ranks with %dist_reset. Until then, only calls among the living can complete."
     elif "idle" in reasons:
         hint = "A collective needs every member of its group. Run the cell on all of them, or use a subgroup."

@@ -37,7 +37,7 @@ class Bindings:
             bound = names.bound_by(statement)
             pulled = "run_line_magic('dist_pull'" in ast.unparse(statement)
             if not (top or pulled):  # loops are spared, except where a rank's own value is at stake
-                bound &= self._session.world._sync.assigned_on_ranks()
+                bound &= self._session.world.sync.assigned_on_ranks()
             if bound:
                 note = ast.parse(f"get_ipython()._nbdist_session.note_bound({sorted(bound)}, {pulled})").body[0]
                 for part in ast.walk(note):

@@ -87,7 +87,7 @@ class NotebookConsole(Console):
         if report.findings:
             display(report)
         world = Session.of(self._shell).world
-        if report.status != "ok" and world and world._console is self and self._can_show_widgets():
+        if report.status != "ok" and world and world.console is self and self._can_show_widgets():
             self._offer_inspector()
 
     def shorten(self, error: BaseException, report: Report) -> BaseException:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from nbdist.notebook.consoles import default_console
 from nbdist.notebook.hooks import Hooks
 from nbdist.notebook.magics.compare import CompareMagics
 from nbdist.notebook.magics.distributed import DistributedMagics
@@ -20,6 +21,7 @@ def load_ipython_extension(shell: Any) -> None:
     unload_ipython_extension(shell)
     for magics in _MAGICS:
         shell.register_magics(magics(shell))
+    Session.of(shell).make_console = default_console
     shell._nbdist_hooks = Hooks(Session.of(shell))
     shell._nbdist_hooks.install()
 

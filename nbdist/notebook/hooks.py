@@ -12,6 +12,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 from nbdist.errors import DistributedError, UsageError
 from nbdist.notebook.bindings import Bindings
 from nbdist.notebook.session import Session
+from nbdist.records.requests import Complete
 from nbdist.wire.namespace import names
 
 _STAYS_IN_KERNEL = re.compile(
@@ -54,7 +55,7 @@ class Hooks:
     def _after_cell(self, result: Any) -> None:
         self._running = False
         if world := self._session.world:
-            world._sync.refresh()  # lets go of values that the cell deleted
+            world.sync.refresh()  # lets go of values that the cell deleted
 
     def _send_to_ranks(self, lines: list[str]) -> list[str]:
         text = "".join(lines)
@@ -75,7 +76,7 @@ class Hooks:
             type(self._shell).debugger(self._shell, force)
         elif world and (force or self._shell.call_pdb) and not isinstance(error, UsageError):
             try:
-                world._debug()
+                world.debug()
             except UsageError as refusal:
                 print(refusal, file=sys.stderr)
             except KeyboardInterrupt:
@@ -87,14 +88,12 @@ class Hooks:
         owner, dot, start = context.token.rpartition(".")
         found: set[str] = set()
         if world and not dot:
-            found = {*names.RANK_NAMES, *(name for held in world._names.values() for name in held)}
-        elif world and world._job is None:
-            holders = [rank for rank, held in world._names.items() if owner.partition(".")[0] in held]
+            found = {*names.RANK_NAMES, *(name for held in world.variable_names.values() for name in held)}
+        elif world and world.job is None:
+            holders = [rank for rank, held in world.variable_names.items() if owner.partition(".")[0] in held]
             with contextlib.suppress(UsageError):
                 replies = (
-                    world._probe("execution.variables:complete", owner, ranks=holders[:1], timeout=_COMPLETION_SECONDS)
-                    if holders
-                    else {}
+                    world.probe(Complete(owner), ranks=holders[:1], timeout=_COMPLETION_SECONDS) if holders else {}
                 )
                 found = {name for done in replies.values() for name in done.value or ()}
         shown = sorted(name for name in found if name.startswith(start) and (start or name[0] != "_"))

@@ -14,6 +14,8 @@ from nbdist.diagnosis.compare.shapes import merge
 from nbdist.errors import DistributedError, UsageError
 from nbdist.notebook import clicks
 from nbdist.notebook.session import Session
+from nbdist.records.asking import Probe
+from nbdist.records.probes import ListShapes, SummariseValues
 from nbdist.records.shapes import Listing, Values
 from nbdist.records.words import duration, grouped, name_ranks, sentence
 from nbdist.views.compare.shapes import ShapeView
@@ -21,7 +23,7 @@ from nbdist.views.compare.values import ValuesView, span
 from nbdist.world import cells
 
 if TYPE_CHECKING:
-    from nbdist.world.world import World
+    from nbdist.world.coordinator import Coordinator
 
 PATIENCE_SECONDS = 30.0
 MOST_OPEN = 8
@@ -35,8 +37,8 @@ class Question:
     differences_only: bool = False
     timeout: float = PATIENCE_SECONDS
 
-    def shapes(self, world: World) -> ShapeView:
-        answers = self._ask(world, "listing")
+    def shapes(self, world: Coordinator) -> ShapeView:
+        answers = self._ask(world, ListShapes(tuple(self.expressions)))
         listings = {rank: each for rank, each in answers.items() if isinstance(each, Listing)}
         silent = grouped((rank for rank in answers if rank not in listings), answers.__getitem__)
         notes = [f"{sentence(name_ranks(ranks))}: {why}." for why, ranks in silent.items()]
@@ -47,21 +49,19 @@ class Question:
             raise UsageError(f"`{entry.name}` cannot be evaluated on any rank. {entry.facts.what}")
         return ShapeView(merge(listings, notes), self.differences_only)
 
-    def values(self, world: World, name: str) -> ValuesView:
-        found = self._ask(world, "values", name)
+    def values(self, world: Coordinator, name: str) -> ValuesView:
+        found = self._ask(world, SummariseValues(tuple(self.expressions), name))
         if ends := span(found.values()):
-            for rank, counts in self._ask(world, "values", name, ends).items():
+            for rank, counts in self._ask(world, SummariseValues(tuple(self.expressions), name, ends)).items():
                 if isinstance(found[rank], Values) and isinstance(counts, tuple):
                     found[rank] = dataclasses.replace(found[rank], histogram=counts)
         return ValuesView(name, found)
 
-    def _ask(self, world: World, probe: str, *args: Any) -> dict[int, Any]:
+    def _ask(self, world: Coordinator, probe: Probe[Any]) -> dict[int, Any]:
         """Each rank's answer, or a text that says why there is none."""
         together = ", ".join(f"({each})" for each in self.expressions)
         uses = cells.prepare_expression(together).usage if together else None
-        replies = world._probe(
-            f"probes.shapes.inventory:{probe}", tuple(self.expressions), *args, timeout=self.timeout, uses=uses
-        )
+        replies = world.probe(probe, timeout=self.timeout, uses=uses)
         answers: dict[int, Any] = {}
         for rank in range(world.size):
             if (reply := replies.get(rank)) and reply.state == "ok":
@@ -69,7 +69,7 @@ class Question:
             elif reply and reply.exception:
                 answers[rank] = f"{reply.exception.type}: {reply.exception.message:.300}"
             else:
-                answers[rank] = "dead" if rank in world._rank_set.dead else f"no answer in {duration(self.timeout)}"
+                answers[rank] = "dead" if rank in world.rank_set.dead else f"no answer in {duration(self.timeout)}"
         return answers
 
 
@@ -108,7 +108,7 @@ class Inspector:
         try:
             world = Session.of(self._shell).running()
             # Waiting would hold the kernel, with no running cell to show why.
-            if world._job and not world._job.finished.is_set():
+            if world.job and not world.job.finished.is_set():
                 raise UsageError("A rank is still busy with an earlier request. Try again when it has stopped.")
             match request:
                 case {"action": "refresh"}:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import UsageError
 from nbdist.world import options
+from nbdist.world.console.terminal import Console
 from nbdist.world.options import Options
 
 if TYPE_CHECKING:
-    from nbdist.world.world import World
+    from nbdist.world.coordinator import Coordinator
 
 # These may differ from cell to cell. The rest are fixed when the ranks start.
-PER_CELL = ("timeout", "collective_timeout", "check", "check_finite", "count_branches")
+PER_CELL = [name for name, option in options.TABLE.items() if option.per_cell]
 
 
 class Session:
@@ -22,17 +23,18 @@ class Session:
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.world: World | None = None
+        self.world: Coordinator | None = None
         self.mode = False
         self.raw_cell = ""  # the running cell, as the editor has it
         self.configured: Callable[[], Mapping[str, Any]] = dict
+        self.make_console: Callable[[], Console] = Console
         self._flags: dict[str, Any] = {}  # of %dist_init
 
     @classmethod
     def of(cls, shell: Any) -> Session:
         return vars(shell).setdefault("_nbdist_session", cls(shell))
 
-    def running(self) -> World:
+    def running(self) -> Coordinator:
         if self.world is None:
             raise UsageError("No ranks are running. Start them with %%distributed or %dist_init.")
         return self.world
@@ -57,12 +59,12 @@ class Session:
 
     def note_bound(self, names: list[str], pulled: bool) -> None:
         if self.world:
-            self.world._sync.note_bound(names, pulled)
+            self.world.sync.note_bound(names, pulled)
 
     def settings(self, flags: Mapping[str, Any]) -> Options:
         return options.resolve(self.configured(), self._flags, flags)
 
-    def ensure(self, flags: Mapping[str, Any], *, lasting: bool) -> World:
+    def ensure(self, flags: Mapping[str, Any], *, lasting: bool) -> Coordinator:
         """Start ranks, or check that the running ones are what `flags` ask for. `lasting`: for later cells too."""
         wanted = self.settings(flags)
         kept = {name: value for name, value in flags.items() if lasting or name not in PER_CELL}
@@ -73,7 +75,7 @@ class Session:
         self._flags |= kept
         return self.world
 
-    def reset(self, flags: Mapping[str, Any]) -> World:
+    def reset(self, flags: Mapping[str, Any]) -> Coordinator:
         from nbdist.world.launch import placement
 
         kept = {**self._flags, **flags}
@@ -86,15 +88,14 @@ class Session:
         if world:
             world.close()
 
-    def _start(self, settings: Options) -> World:
-        from nbdist.world.console.terminal import default_console
-        from nbdist.world.world import World
+    def _start(self, settings: Options) -> Coordinator:
+        from nbdist.world.coordinator import Coordinator  # late: `%load_ext` need not wait for torch
 
-        return World._with(settings, self.shell.user_ns, default_console())
+        return Coordinator(settings, self.shell.user_ns, self.make_console())
 
-    def _refuse_changes(self, world: World, wanted: Options, flags: Mapping[str, Any]) -> None:
-        actual = dataclasses.asdict(world._options) | {"num_processes": world.size}
-        chosen = {"start_method": world._plan.start_method, "backend": world._plan.backend}
+    def _refuse_changes(self, world: Coordinator, wanted: Options, flags: Mapping[str, Any]) -> None:
+        actual = dataclasses.asdict(world.options) | {"num_processes": world.size}
+        chosen = {"start_method": world.plan.start_method, "backend": world.plan.backend}
         for name in (name for name in flags if name not in PER_CELL):
             value = getattr(wanted, name)
             if value not in (actual[name], chosen.get(name, actual[name])):

@@ -11,13 +11,14 @@ from nbdist.rank.branches import rewriting
 from nbdist.rank.frameworks import ddp
 from nbdist.rank.gate import work
 from nbdist.rank.runtime import Rank
-from nbdist.records.calls import Call
 from nbdist.records.evidence import Evidence
+from nbdist.records.recovery import GiveEvidence, Recover
 
 _RECENT = 48
 
 
-def evidence(rank: Rank, open_calls: tuple[Call, ...], took_part: bool) -> Evidence:
+def evidence(rank: Rank, request: GiveEvidence) -> Evidence:
+    open_calls = request.open_calls
     rank.gate.drain(patience=1.0)
     rank.groups.sever(everything=False)
     groups = rank.groups.live().values()
@@ -29,7 +30,7 @@ def evidence(rank: Rank, open_calls: tuple[Call, ...], took_part: bool) -> Evide
         group_count=torch_private.group_count(),
         buffer_syncs=ddp.buffer_syncs(),
     )
-    if not took_part:
+    if not request.took_part:
         return facts
     taken = dict(rewriting.taken)
     functions = {frame.f_code.co_name for frame in _failure_frames(rank)}
@@ -52,19 +53,17 @@ def _failure_frames(rank: Rank) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(rank.failure.__traceback__)] if rank.failure else []
 
 
-def recover(
-    rank: Rank, generation: int, twins: frozenset[str], group_count: int, mid_step: bool, unequal_syncs: bool
-) -> None:
-    rank.gate.reopen(generation)
+def recover(rank: Rank, plan: Recover) -> None:
+    rank.gate.reopen(plan.generation)
     work.let_go()
     torch_private.forget_open_coalescing()
-    torch_private.set_group_count(group_count)
+    torch_private.set_group_count(plan.group_count)
     # Only if needed: after a typo between forward and backward, that backward must still sync gradients.
-    for problem in frameworks.recover() if mid_step else ():
+    for problem in frameworks.recover() if plan.mid_step else ():
         rank.notice(problem)
-    if mid_step or unequal_syncs:
+    if plan.mid_step or plan.unequal_syncs:
         ddp.agree_on_buffer_sync()
-    ddp.restart_ordinals(generation)
-    if twins:
+    ddp.restart_ordinals(plan.generation)
+    if plan.twins:
         rank.interceptor.install()  # it is what routes calls to a twin
-    rank.groups.renew(twins, generation)
+    rank.groups.renew(plan.twins, plan.generation)

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import dataclasses
 import gc
-import importlib
 import os
 import threading
 import time
 import traceback
 from typing import Any
 
-from nbdist.rank import exceptions, stacks
+from nbdist.log import logged
+from nbdist.rank import exceptions, handlers, stacks
 from nbdist.rank.branches import installing, rewriting
 from nbdist.rank.execution import prompts, variables
 from nbdist.rank.frameworks import ddp
 from nbdist.rank.gate.agreement import Released
 from nbdist.rank.runtime import Rank
-from nbdist.records.evidence import Summary
 from nbdist.records.messages import Checks, Done, Task
+from nbdist.records.summary import Summary
 
 
 def serve(rank: Rank) -> None:
@@ -38,12 +37,12 @@ def serve(rank: Rank) -> None:
 
 def wind_down(rank: Rank) -> None:
     """Run the exit handlers that the user's code registered here, as the end of a script would."""
-    with contextlib.suppress(BaseException):
+    with logged("running exit handlers", BaseException):
         atexit._run_exitfuncs()
     rank.output.flush()
 
 
-def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
+def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     if task.cell and rank.failure is not None:
         _let_go_of_failure(rank)
     rank.output.repair()
@@ -59,7 +58,7 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done:
     replicas: tuple[Any, ...] = ()
     if done.state == "ok" and checks.collectives and task.cell:
         synced = not rank.ledger.origins.isdisjoint(("ddp.gradients", "ddp.hook"))
-        with contextlib.suppress(Exception):  # such as a model whose group was destroyed
+        with logged("comparing replicas"):  # such as a model whose group was destroyed
             replicas = ddp.replicas(rank.namespace, synced, lasted=time.monotonic() - started > 1)
     tickets = [each.ticket for each in rank.gate.open_tickets() or ()]
     ledger = rank.ledger
@@ -82,19 +81,16 @@ def _let_go_of_failure(rank: Rank) -> None:
     freeing.join(0.5)
 
 
-def run_task(rank: Rank, task: Task) -> Done:
-    module, _, name = task.action.partition(":")
+def run_task(rank: Rank, task: Task) -> Done[Any]:
     pid = os.getpid()
     try:
-        action = getattr(importlib.import_module(f"nbdist.rank.{module}"), name)
-        # A probe needs the gate too, to be kept from starting a collective.
-        if task.checks.collectives if task.checks else module.startswith(("probes", "execution.prompts")):
+        if task.checks.collectives if task.checks else task.request.inspects:
             for notice in rank.interceptor.install():
                 rank.notice(notice)
         try:
             rank.interceptor.forbidden = task.checks is None
             rank.interrupts.arm(task.job)
-            value = action(rank, *task.args)
+            value = handlers.handle(rank, task.request)
         finally:
             rank.interrupts.disarm()
             prompts.stop_stepping()
@@ -108,7 +104,7 @@ def run_task(rank: Rank, task: Task) -> Done:
     return Done(task.job, "ok", value)
 
 
-def _failed(rank: Rank, task: Task, error: BaseException) -> Done:
+def _failed(rank: Rank, task: Task, error: BaseException) -> Done[Any]:
     chain = exceptions.chain(error)
     released = next((each for each in chain if isinstance(each, Released)), None)
     interrupted = next((each for each in chain if isinstance(each, KeyboardInterrupt)), None)

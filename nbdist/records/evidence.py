@@ -1,4 +1,4 @@
-"""What ranks hand over at the end of a cell."""
+"""What ranks hand over after a failure."""
 
 from __future__ import annotations
 
@@ -6,41 +6,6 @@ from dataclasses import dataclass, field
 
 from nbdist.records.branches import Branch
 from nbdist.records.calls import Call
-
-
-@dataclass(frozen=True)
-class Replica:
-    """Checksums of one DDP model's parameters."""
-
-    name: str
-    ordinal: tuple[int, int]  # the generation, and its place among the models built on its group
-    group_name: str
-    group: tuple[int, ...]
-    checksums: tuple[tuple[str, int], ...]
-    synced: bool  # its gradients were all-reduced in this cell
-    changed: bool  # since the last check
-
-
-@dataclass(frozen=True)
-class Suspicion:
-    """A call that went through but may have given wrong numbers."""
-
-    kind: str  # identity_mismatch, strided_tensor or non_finite
-    call: Call
-    detail: str = ""
-    keys: frozenset[str] = frozenset()  # every dictionary key that its line passed in this cell
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Sent after every cell."""
-
-    collectives: int = 0
-    suspicions: tuple[Suspicion, ...] = ()
-    replicas: tuple[Replica, ...] = ()
-    lost_to: dict[int, float] = field(default_factory=dict)  # seconds, by the rank that came last
-    assigned: tuple[str, ...] = ()
-    names: tuple[str, ...] | None = None  # the whole namespace, when it changed
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, Literal
 
-from nbdist.records.evidence import Summary
+from nbdist.records.asking import Reply, Request
 from nbdist.records.frames import Raised, Stack
 from nbdist.records.status import Status
+from nbdist.records.summary import Summary
+
+PromptKind = Literal["input", "password", "debugger"]
 
 # generation, lane, digest, balance, identity, layout: what one rank tells another about a call
 Post = tuple[int, int, int, int, int, int]
@@ -50,39 +53,17 @@ class Checks:
     collectives: bool = True
     finite: bool = False
     branches: bool = True
+    training: bool = True
 
 
 @dataclass(frozen=True)
 class Task:
-    """Call `nbdist.rank.<action>(rank, *args)` on the main thread, and answer with Done."""
+    """A request for the main thread, which is answered with Done."""
 
     job: int
-    action: str  # "module:function"
-    args: tuple[Any, ...] = ()
+    request: Request[Any]
     checks: Checks | None = None  # None: not the user's own code, so it may issue no collective
     cell: int = 0  # 0 for a look at the ranks, which leaves the last cell's failure as it is
-
-
-@dataclass(frozen=True)
-class Cell:
-    filename: str
-    label: str
-    code: str  # plain Python, each line where the editor has it
-    timed: bool = False  # began with %%time
-    autoreload: dict[str, Any] | None = None
-    flags: int = 0  # of the `__future__` imports in force
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What has changed in the kernel's process, beside its variables."""
-
-    directory: str | None = None
-    path: tuple[str, ...] = ()
-    environment: tuple[tuple[str, str | None], ...] = ()
-    submodules: tuple[str, ...] = ()  # `import a.b` binds only `a`
-    default_dtype: str | None = None
-    logging: tuple[int, str] | None = None  # the root logger's level and format
 
 
 @dataclass(frozen=True)
@@ -174,7 +155,7 @@ class Prompt:
     """The rank waits for an Answer."""
 
     job: int
-    kind: str  # input, password or debugger
+    kind: PromptKind
     text: str  # the prompt, or what the debugger printed
     stack: Stack = ()
 
@@ -188,10 +169,12 @@ class Polled:
 
 
 @dataclass(frozen=True)
-class Done:
+class Done(Generic[Reply]):
+    """How a Task ended."""
+
     job: int
-    state: str  # ok, raised, released or interrupted
-    value: Any = None
+    state: Literal["ok", "raised", "released", "interrupted"]
+    value: Reply | None = None
     exception: Raised | None = None
     stack: Stack = ()  # where it was released or interrupted
     masked: bool = False  # the exception was on its way out when clean-up code made a collective
@@ -206,6 +189,8 @@ class Done:
 class Exited:
     reason: str  # "was killed by SIGSEGV"
     dump: str = ""  # faulthandler's text
+    signal: str = ""  # the name of the one that ended it
+    lost: bool = False  # its machine or launcher went away, and the process may still run
 
 
 @dataclass(frozen=True)

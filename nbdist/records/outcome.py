@@ -23,6 +23,8 @@ class Edge:
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong or worth knowing, with what to do about it."""
+
     kind: str
     severity: str  # error, warning or info
     ranks: tuple[int, ...]  # the ones to blame
@@ -32,10 +34,13 @@ class Finding:
     calls: tuple[Call, ...] = ()
     lines: tuple[Parting, ...] = ()
     edges: tuple[Edge, ...] = ()
+    suspects: tuple[int, ...] = ()  # the ones that the evidence only points to
 
 
 @dataclass(frozen=True)
 class RankOutcome:
+    """What became of one rank."""
+
     rank: int
     pid: int
     state: str  # ok, raised, released, interrupted, dead or idle
@@ -48,10 +53,14 @@ class RankOutcome:
     collectives: int = 0
     recent: tuple[Call, ...] = ()  # its last calls in a failed cell, oldest first
     output: str = ""  # the head and tail of what it printed
+    signal: str = ""  # the name of the one that ended it
+    lost: bool = False  # its machine or launcher went away
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a cell, function or job ended."""
+
     status: str  # ok, error, timeout or interrupted
     world_size: int
     findings: tuple[Finding, ...]

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nbdist.records.calls import Wait
 from nbdist.records.frames import Frame, Stack, ThreadStack
+
+# Why a cell was stopped.
+Cause = Literal["crash", "exception", "refusal", "hang", "timeout", "collective_timeout", "interrupt"]
+# Why a rank runs no cell.
+Absence = Literal["finished", "idle", "dead"]
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
+import importlib.resources
 import linecache
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import nbdist
 from nbdist.records.frames import Frame
+from nbdist.records.parcels import Source
 
 MOST_FRAMES = 200
 # Functions of ours, known by name because a dead rank's stack is only text.
 RANK_ENTRY = "live_as_rank"  # at the bottom of a rank's main thread
 TASK_ENTRY = "run_task"  # the user's frames begin above it
 
-_PACKAGE = os.path.dirname(os.path.abspath(nbdist.__file__)) + os.sep
+_PACKAGE = f"{importlib.resources.files('nbdist')}{os.sep}"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DEBUGGER = {_STANDARD_LIBRARY + name for name in ("bdb.py", "pdb.py")}
 _SCRIPTS = sysconfig.get_path("scripts") + os.sep
@@ -27,15 +27,6 @@ _INSTALLED = re.compile(r"[/\\]((site|dist)-packages|torchinductor_[^/\\]*|trans
 _CELL = re.compile(r"<(distributed |ipython-input-)")
 # Libraries even when they are installed from a checkout.
 _FRAMEWORKS = ("torch", "accelerate", "deepspeed", "transformers", "lightning", "IPython")
-
-
-@dataclass(frozen=True)
-class Source:
-    """A cell's text, for a process that cannot read it from a file."""
-
-    filename: str
-    label: str
-    text: str
 
 
 _labels: dict[str, str] = {}

@@ -10,7 +10,8 @@ import warnings
 from dataclasses import dataclass
 
 from nbdist.errors import UsageError
-from nbdist.records.messages import Cell
+from nbdist.records.parcels import Source
+from nbdist.records.requests import Cell
 from nbdist.wire import sources
 from nbdist.wire.namespace import names
 from nbdist.world import host
@@ -48,7 +49,7 @@ def prepare(text: str, label: str | None = None, first_line: int = 1) -> Prepare
         raise UsageError(
             f"{type(error).__name__} in {label}, line {line}: {problem}\n    {shown}\nNothing was run."
         ) from None
-    sources.register(sources.Source(filename, label, code))
+    sources.register(Source(filename, label, code))
     futures = (each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__")
     lazy = any(alias.name == "annotations" for each in futures for alias in each.names)
     return Prepared(Cell(filename, label, code, bool(blank.group(1)), flags=host.LAZY_ANNOTATIONS * lazy), usage)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ MOST_RANKS = 4096
 
 @dataclass(frozen=True)
 class Options:
+    """The values in force. `TABLE` says how each is given and what it does."""
+
     num_processes: int | None = None
     gpus: tuple[int, ...] | None = None
     backend: str | None = None
@@ -31,6 +34,7 @@ class Options:
     cpu_affinity: bool = False
     attach: str | None = None
     host: str | None = None
+    check_training: bool = True
 
 
 def parse_duration(value: Any) -> float:
@@ -79,29 +83,81 @@ def _path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(value))
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "num_processes": _count,
-    "gpus": parse_numbers,
-    "backend": lambda value: str(value).lower(),
-    "start_method": _start_method,
-    "timeout": parse_duration,
-    "collective_timeout": parse_duration,
-    "check": _switch,
-    "check_finite": _switch,
-    "count_branches": _switch,
-    "log_dir": _path,
-    "cpu_affinity": _switch,
-    "attach": _path,
-    "host": str,
-}
-# The variables that are spelled as the flags are.
-_ALIASES = {"NBDIST_N": "num_processes", "NBDIST_NO_CHECK": "check", "NBDIST_NO_COUNT_BRANCHES": "count_branches"}
+@dataclass(frozen=True)
+class Option:
+    """One field of Options, as a flag, a `%config` setting, an environment variable and a line of help."""
+
+    name: str
+    parse: Callable[[Any], Any]
+    help: str
+    value: str = ""  # how help shows its value; a switch has none
+    short: str = ""
+    per_cell: bool = False  # the rest are fixed when the ranks start
+    attaches: bool = False  # means nothing for `nbdist run`
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def is_on_by_default(self) -> bool:
+        return getattr(Options, self.name) is True
+
+    @property
+    def usage(self) -> str:
+        if self.is_on_by_default:
+            return "--no-" + self.flag.removeprefix("--")
+        return f"{self.short or self.flag} {self.value}".rstrip()
+
+    def add_to(self, parser: argparse.ArgumentParser, *aliases: str) -> None:
+        flags = [*filter(None, [self.short]), self.flag, *aliases]
+        if self.value:
+            parser.add_argument(*flags, dest=self.name, metavar=self.value, help=self.help)
+        else:
+            default = " On by default." if self.is_on_by_default else ""
+            parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=self.help + default)
+
+
+_ROWS = (
+    Option("num_processes", _count, "How many ranks: by default one for each GPU, or two on the CPU.", "N", "-n"),
+    Option("gpus", parse_numbers, "Which of the visible GPUs to use.", "0,1", "-g"),
+    Option("backend", lambda value: str(value).lower(), "gloo, nccl, or another of torch's.", "B"),
+    Option("start_method", _start_method, "auto, fork or spawn.", "M"),
+    Option("timeout", parse_duration, "Limit a whole cell or run: seconds, or 90s, 5m, 1h.", "T", per_cell=True),
+    Option(
+        "collective_timeout", parse_duration, "Limit a wait for a peer that is still computing.", "T", per_cell=True
+    ),
+    Option("check", _switch, "Check every collective.", per_cell=True),
+    Option("check_finite", _switch, "Name the first rank to bring NaN or infinity into a collective.", per_cell=True),
+    Option("check_training", _switch, "Warn of training that is silently wrong.", per_cell=True),
+    Option("count_branches", _switch, "Count branches, which tell where ranks parted.", per_cell=True),
+    Option("log_dir", _path, "Keep one whole log file for each rank.", "DIR"),
+    Option("cpu_affinity", _switch, "Pin each rank to the cores nearest its GPU."),
+    Option("attach", _path, "Write FILE, and wait for `torchrun ... -m nbdist.join FILE`.", "FILE", attaches=True),
+    Option("host", str, "With --attach, listen on ADDR and not on loopback.", "ADDR", attaches=True),
+)
+TABLE = {option.name: option for option in _ROWS}
+
+
+def help_lines(chosen: Iterable[Option]) -> str:
+    """For a magic's help."""
+    lines = []
+    for option in chosen:
+        text = f"Do not {option.help[0].lower()}{option.help[1:]}" if option.is_on_by_default else option.help
+        lines.append(f"{option.usage:<24}{text}")
+    return "\n".join(lines)
+
+
+def _variables() -> dict[str, str]:
+    """The option behind each environment variable. Those spelled as flags come first, and so give way."""
+    negated = {f"NBDIST_NO_{name.upper()}": name for name, option in TABLE.items() if option.is_on_by_default}
+    return {"NBDIST_N": "num_processes", **negated, **{f"NBDIST_{name.upper()}": name for name in TABLE}}
 
 
 def resolve(*layers: Mapping[str, Any]) -> Options:
     """The environment, then each layer over the one before. None means not given."""
     values: dict[str, Any] = {}
-    for variable, name in {**_ALIASES, **{f"NBDIST_{name.upper()}": name for name in _PARSERS}}.items():
+    for variable, name in _variables().items():
         if text := os.environ.get(variable):
             value = _parse(name, text, variable)
             values[name] = not value if variable.startswith("NBDIST_NO_") else value
@@ -110,8 +166,8 @@ def resolve(*layers: Mapping[str, Any]) -> Options:
 
 def override(options: Options, *layers: Mapping[str, Any]) -> Options:
     for layer in layers:
-        if unknown := layer.keys() - _PARSERS.keys():
-            raise UsageError(f"There is no option {min(unknown)!r}. The options are {', '.join(_PARSERS)}.")
+        if unknown := layer.keys() - TABLE.keys():
+            raise UsageError(f"There is no option {min(unknown)!r}. The options are {', '.join(TABLE)}.")
         given = {name: _parse(name, value, name) for name, value in layer.items() if value is not None}
         options = dataclasses.replace(options, **given)
     return options
@@ -119,6 +175,6 @@ def override(options: Options, *layers: Mapping[str, Any]) -> Options:
 
 def _parse(name: str, value: Any, label: str) -> Any:
     try:
-        return _PARSERS[name](value)
+        return TABLE[name].parse(value)
     except (UsageError, TypeError) as error:
         raise UsageError(f"Bad {label.replace('_', ' ') if label.islower() else label}: {error}") from None

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from nbdist.errors import UsageError
-from nbdist.records.messages import Surroundings
+from nbdist.records.parcels import Parcel
+from nbdist.records.requests import Surroundings
 from nbdist.records.words import name_ranks, quoted
 from nbdist.wire.namespace import names, pickling
-from nbdist.wire.namespace.pickling import Parcel
 
 _ABSENT = object()
 

@@ -5,8 +5,8 @@ import pytest
 from nbdist.diagnosis import mismatch, remedies, silent, waits
 from nbdist.records.branches import Parting
 from nbdist.records.calls import Call, Wait
-from nbdist.records.evidence import Summary
 from nbdist.records.status import Status
+from nbdist.records.summary import Summary
 from nbdist.records.words import rank_ranges
 
 

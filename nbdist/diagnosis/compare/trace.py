@@ -10,8 +10,8 @@ from nbdist.diagnosis.compare import trace_meetings
 from nbdist.diagnosis.compare.trace_meetings import Meeting, holds_cell, lane
 from nbdist.diagnosis.describe import doing
 from nbdist.records.calls import Call
-from nbdist.records.evidence import Summary, Suspicion
 from nbdist.records.outcome import Finding
+from nbdist.records.summary import Summary, Suspicion
 from nbdist.records.trace import History, Loop, Section, Step
 from nbdist.records.words import name_ranks, sentence
 

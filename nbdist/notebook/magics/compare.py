@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
@@ -15,8 +15,11 @@ from nbdist.errors import UsageError
 from nbdist.notebook.magics.flags import Flags
 from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
+from nbdist.records import probes
+from nbdist.records.asking import Probe
 from nbdist.records.diff import Gap, Tolerance, ValueDiff
 from nbdist.records.messages import Done
+from nbdist.records.requests import Cell
 from nbdist.records.words import duration, grouped, name_ranks, sentence
 from nbdist.views.compare.diff import diff_view
 from nbdist.views.compare.diff_output import output_view
@@ -27,7 +30,7 @@ from nbdist.views.compare.trace import trace_view
 from nbdist.world import cells, options
 
 if TYPE_CHECKING:
-    from nbdist.world.world import World
+    from nbdist.world.coordinator import Coordinator
 
 _EVALUATION_SECONDS = 20.0
 _MOST_TRACED = 100_000  # calls, shared among the ranks
@@ -48,10 +51,10 @@ class CompareMagics(Magics):
         """
         Flags("%dist_stacks").read(line)
         world = self._world()
-        if world._last_failure is None:
+        if world.last_failure is None:
             print("No cell has failed on these ranks, so there are no stacks to show.")
         else:
-            display(failure_view(world._last_failure, latest=world._failure is not None))
+            display(failure_view(world.last_failure, latest=world.failure is not None))
 
     @line_magic
     @briefly
@@ -66,13 +69,13 @@ class CompareMagics(Magics):
         """
         flags = _flags("%dist_trace").read(line)
         world = self._world()
-        replies = world._probe("probes.trace:history", _MOST_TRACED // world.size, ranks=flags.get("ranks"))
+        replies = world.probe(probes.ReadHistory(_MOST_TRACED // world.size), ranks=flags.get("ranks"))
         histories, notes = _answers(world, flags, replies, "Reading the history", needed=1)
         if not all(history.whole for history in histories.values()):
             notes.append(f"Older calls are forgotten: {max(len(h.calls) for h in histories.values()):,} are kept.")
-        if not world._options.check:
+        if not world.options.check:
             notes.append("Calls made under `--no-check` are not recorded.")
-        findings = world._last_failure.findings if world._last_failure else ()
+        findings = world.last_failure.findings if world.last_failure else ()
         display(trace_view(trace.line_up(histories, findings), histories, _most(flags, 30), notes))
 
     @line_magic
@@ -134,10 +137,10 @@ class CompareMagics(Magics):
         flags = parser.read(given)
         if not expression:
             raise UsageError("Give a tensor, as in `%dist_graph loss`.")
-        graphs, notes = _evaluate(self._world(), "probes.graph:backward_graph", expression, flags, needed=1)
+        graphs, notes = _evaluate(self._world(), probes.ReadGraph, expression, flags, needed=1)
         display(graph_view(expression, graph.merge(graphs), _most(flags, 40), notes))
 
-    def _world(self) -> World:
+    def _world(self) -> Coordinator:
         return Session.of(self.shell).running()
 
 
@@ -180,7 +183,12 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _answers(
-    world: World, flags: Mapping[str, Any], replies: Mapping[int, Done], subject: str, needed: int, limit: float = 0
+    world: Coordinator,
+    flags: Mapping[str, Any],
+    replies: Mapping[int, Done],
+    subject: str,
+    needed: int,
+    limit: float = 0,
 ) -> tuple[dict[int, Any], list[str]]:
     """The values that came, and why others did not. With fewer than `needed`, that is an error."""
 
@@ -193,7 +201,7 @@ def _answers(
 
     values = {rank: done.value for rank, done in replies.items() if done.state == "ok"}
     unanswered = set(_asked(world, flags)) - set(values)
-    dead = unanswered & set(world._rank_set.dead)
+    dead = unanswered & set(world.rank_set.dead)
     others = grouped(sorted(unanswered - dead), trouble)
     notes = [f"{subject} {text.replace('{}', name_ranks(ranks), 1)}." for text, ranks in others.items()][:4]
     notes += [f"{sentence(name_ranks(dead, 'is', 'are'))} dead, and left out."] if dead else []
@@ -202,53 +210,59 @@ def _answers(
     return values, notes
 
 
-def _asked(world: World, flags: Mapping[str, Any]) -> Collection[int]:
+def _asked(world: Coordinator, flags: Mapping[str, Any]) -> Collection[int]:
     return options.parse_numbers(flags["ranks"]) if "ranks" in flags else range(world.size)
 
 
 def _evaluate(
-    world: World, action: str, expression: str, flags: Mapping[str, Any], *args: Any, needed: int
+    world: Coordinator, ask: Callable[[Cell], Probe[Any]], expression: str, flags: Mapping[str, Any], needed: int
 ) -> tuple[dict[int, Any], list[str]]:
     try:
         prepared = cells.prepare_expression(expression)
     except UsageError as error:
         raise UsageError(str(error).partition("\n")[0]) from None  # the rest is about cells
-    limit = options.override(world._options, {"timeout": flags.get("timeout", _EVALUATION_SECONDS)}).timeout
-    replies = world._probe(action, prepared.cell, *args, ranks=flags.get("ranks"), timeout=limit, uses=prepared.usage)
+    limit = options.override(world.options, {"timeout": flags.get("timeout", _EVALUATION_SECONDS)}).timeout
+    replies = world.probe(ask(prepared.cell), ranks=flags.get("ranks"), timeout=limit, uses=prepared.usage)
     # Asking anything more would wait for a rank that is still busy.
-    needed = world.size + 1 if world._job else needed
+    needed = world.size + 1 if world.job else needed
     return _answers(world, flags, replies, f"`{clipped(expression, 80)}`", needed, limit or 0)
 
 
-def _compare_values(world: World, expression: str, flags: Mapping[str, Any]) -> Sheet:
+def _compare_values(world: Coordinator, expression: str, flags: Mapping[str, Any]) -> Sheet:
     allowed = Tolerance(flags.get("atol", 0.0), flags.get("rtol", 0.0))
     try:
-        ranks, notes = _evaluate(world, "probes.diff.steps:take_apart", expression, flags, flags["grads"], needed=2)
-        diff = _measured(world, diff_values.by_digest(_from_each(world, ranks, "survey")), allowed)
+        ranks, notes = _evaluate(
+            world, lambda cell: probes.HoldValue(cell, flags["grads"]), expression, flags, needed=2
+        )
+        diff = _measured(world, diff_values.by_digest(_from_each(world, ranks, probes.SurveyValue())), allowed)
     finally:
-        if world._job is None and world._rank_set.alive:
-            world._probe("probes.diff.steps:release")
+        if world.job is None and world.rank_set.alive:
+            world.probe(probes.ReleaseValue())
     return diff_view(expression, diff, _most(flags, 20), notes)
 
 
-def _measured(world: World, diff: ValueDiff, allowed: Tolerance) -> ValueDiff:
+def _measured(world: Coordinator, diff: ValueDiff, allowed: Tolerance) -> ValueDiff:
     """The kernel only passes pieces on: it holds one at a time, and computes nothing with torch."""
     gaps: dict[tuple[str, int], list[Gap]] = {}
     for comparison in diff_values.comparisons(diff):
-        parcel = _from_each(world, [comparison.reference], "export", comparison.pieces)[comparison.reference]
-        for rank, found in _from_each(world, comparison.others, "measure", comparison.pieces, parcel, allowed).items():
+        parcel = _from_each(world, [comparison.reference], probes.ExportPieces(tuple(comparison.pieces)))[
+            comparison.reference
+        ]
+        for rank, found in _from_each(
+            world, comparison.others, probes.MeasurePieces(tuple(comparison.pieces), parcel, allowed)
+        ).items():
             for piece, gap in zip(comparison.pieces, found, strict=True):
                 gaps.setdefault((piece.path, rank), []).append(gap)
     return diff_values.settle(diff, gaps, allowed)
 
 
-def _from_each(world: World, ranks: Collection[int], function: str, *args: Any) -> dict[int, Any]:
+def _from_each(world: Coordinator, ranks: Collection[int], probe: Probe[Any]) -> dict[int, Any]:
     chosen = tuple(ranks)
-    replies = world._probe(f"probes.diff.steps:{function}", *args, ranks=chosen)
+    replies = world.probe(probe, ranks=chosen)
     return _answers(world, {"ranks": chosen}, replies, "The comparison", len(chosen))[0]
 
 
-def _compare_output(world: World, flags: Mapping[str, Any]) -> Sheet:
+def _compare_output(world: Coordinator, flags: Mapping[str, Any]) -> Sheet:
     try:
         patterns = tuple(map(re.compile, flags.get("ignore", ())))
     except re.error as error:
@@ -256,9 +270,9 @@ def _compare_output(world: World, flags: Mapping[str, Any]) -> Sheet:
     asked = _asked(world, flags)
     if unknown := [rank for rank in asked if rank >= world.size]:
         raise UsageError(f"There is no rank {unknown[0]}: the world has {name_ranks(range(world.size))}.")
-    transcripts = {rank: world._rank_set.transcripts[rank] for rank in world._last_ranks if rank in asked}
+    transcripts = {rank: world.rank_set.transcripts[rank] for rank in world.last_ranks if rank in asked}
     printed = {rank: list(zip(each.streams, each.lines, strict=False)) for rank, each in transcripts.items()}
     leniency = diff_output.Leniency(
-        flags["exact"], patterns, {rank: world._rank_set.ready[rank].pid for rank in printed}
+        flags["exact"], patterns, {rank: world.rank_set.ready[rank].pid for rank in printed}
     )
     return output_view(diff_output.compare(printed, leniency, flags.get("context", 3)))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import traitlets
@@ -13,39 +13,39 @@ from nbdist.errors import UsageError
 from nbdist.notebook.magics import status
 from nbdist.notebook.magics.flags import Flags
 from nbdist.notebook.session import Session
-from nbdist.notebook.tracebacks import briefly
+from nbdist.notebook.tracebacks import F, briefly
 from nbdist.world import cells, options
 
+# Each option as a `%config` setting.
+_Configurable: Any = traitlets.MetaHasTraits(
+    "_Configurable",
+    (Magics,),
+    {name: traitlets.Any(None, help=option.help).tag(config=True) for name, option in options.TABLE.items()},
+)
 
-def _option(text: str) -> Any:
-    return traitlets.Any(None, help=text).tag(config=True)
+
+def _with_flags(chosen: Iterable[options.Option]) -> Callable[[F], F]:
+    """Fills in `{flags}` in a magic's help."""
+
+    def fill(magic: F) -> F:
+        magic.__doc__ = inspect.cleandoc(magic.__doc__ or "").replace("{flags}", options.help_lines(chosen))
+        return magic
+
+    return fill
 
 
 @magics_class
-class DistributedMagics(Magics):
-    num_processes = _option("How many ranks to start.")
-    gpus = _option("Which of the visible GPUs to use, as in '0,1'.")
-    backend = _option("The process group's backend.")
-    start_method = _option("auto, fork or spawn.")
-    timeout = _option("The limit for a whole cell, as in 90 or '5m'.")
-    collective_timeout = _option("How long a rank waits for a peer that is still computing.")
-    check = _option("Whether collectives are checked.")
-    check_finite = _option("Whether to find the first NaN or infinity that enters a collective.")
-    count_branches = _option("Whether branches are counted, to tell where ranks parted.")
-    log_dir = _option("A folder for one whole log file per rank.")
-    cpu_affinity = _option("Whether each rank is pinned to the cores nearest its GPU.")
-    attach = _option("The connection file for ranks that join from elsewhere.")
-    host = _option("The address on which to wait for them.")
+class DistributedMagics(_Configurable):
+    """Starting ranks, running cells on them and moving variables."""
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._session = Session.of(shell)
-        self._session.configured = lambda: {
-            each.name: getattr(self, each.name) for each in dataclasses.fields(options.Options)
-        }
+        self._session.configured = lambda: {name: getattr(self, name) for name in options.TABLE}
 
     @cell_magic
     @briefly
+    @_with_flags(option for option in options.TABLE.values() if option.per_cell)
     def distributed(self, line: str, cell: str) -> None:
         """%%distributed -n 2
         x = torch.ones(1)
@@ -57,11 +57,7 @@ class DistributedMagics(Magics):
 
         -n N                    How many ranks to start. Refused if a different number is running.
         --ranks 0,2-3           Run on these ranks only.
-        --timeout T             Limit the cell: seconds, or 90s, 5m, 1h.
-        --collective-timeout T  Limit a wait for a peer that is still computing.
-        --no-check              Do not check collectives.
-        --check-finite          Name the first rank to bring NaN or infinity into a collective.
-        --no-count-branches     Do not count branches, which tell where ranks parted.
+        {flags}
 
         On first use, the flags of %dist_init work here too.
         """
@@ -89,28 +85,17 @@ class DistributedMagics(Magics):
         prepared = cells.prepare(cell, f"Cell In[{session.execution_count}]", session.first_line_of(cell))
         if ranks and session.world is None:
             session.refuse_unknown_ranks(ranks, settings)
-        session.ensure(flags, lasting=False)._run(prepared, ranks, settings)
+        session.ensure(flags, lasting=False).run(prepared, ranks, settings)
 
     @line_magic
     @briefly
+    @_with_flags(options.TABLE.values())
     def dist_init(self, line: str) -> None:
         """%dist_init -n 4 --timeout 5m
 
         Start ranks: by default one for each visible GPU, or two on the CPU.
 
-        -n N                    How many.
-        -g 0,1                  Which of the visible GPUs to use.
-        --backend B             gloo, nccl, or another of torch's.
-        --start-method M        auto, fork or spawn.
-        --timeout T             Limit each cell: seconds, or 90s, 5m, 1h.
-        --collective-timeout T  Limit a wait for a peer that is still computing.
-        --no-check              Do not check collectives.
-        --check-finite          Name the first rank to bring NaN or infinity into a collective.
-        --no-count-branches     Do not count branches, which tell where ranks parted.
-        --log-dir DIR           Keep one whole log file for each rank.
-        --cpu-affinity          Pin each rank to the cores nearest its GPU.
-        --attach FILE           Write FILE, and wait for ranks from `torchrun ... -m nbdist.join FILE`.
-        --host ADDR             With --attach, listen on ADDR and not on loopback.
+        {flags}
 
         Each can also be set as NBDIST_<OPTION> or with `%config DistributedMagics.<option> = ...`.
         """
@@ -184,11 +169,12 @@ class DistributedMagics(Magics):
         Evaluate an expression on each rank, and return the values as a list by rank, with tensors on the CPU.
         `%dist_pull --ranks 0 EXPR` asks only some ranks. The list is never sent back unasked.
         """
-        match = re.fullmatch(r"\s*(?:--ranks[ =]\s*(\[.*?\]|\S+)\s+)?(.*)", line, re.DOTALL)
-        assert match
-        if not match.group(2).strip():
+        parser = Flags("%dist_pull")
+        parser.add_argument("--ranks")
+        flags, expression = parser.read_before_expression(line)
+        if not expression:
             raise UsageError("Give an expression to pull, as in `values = %dist_pull loss.item()`.")
-        return self._session.running().pull(match.group(2), ranks=match.group(1))
+        return self._session.running().pull(expression, ranks=flags.get("ranks"))
 
     @line_magic
     @briefly
@@ -199,4 +185,4 @@ class DistributedMagics(Magics):
         Commands are pdb's, with `rank N`, `ranks` and `all CMD`.
         """
         Flags("%dist_debug").read(line)
-        self._session.running()._debug()
+        self._session.running().debug()

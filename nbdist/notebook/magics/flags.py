@@ -8,9 +8,15 @@ import shlex
 from typing import Any, NoReturn
 
 from nbdist.errors import UsageError
+from nbdist.world import options
+
+_VALUE = r"""(?:\[.*?\]|'.*?'|".*?"|\S+)"""
+_LONG_FLAG = r"--[a-z]\S*"
 
 
 class Flags(argparse.ArgumentParser):
+    """One magic's flags. A mistake raises UsageError."""
+
     def __init__(self, magic: str) -> None:
         super().__init__(prog=magic, add_help=False, allow_abbrev=False)
 
@@ -26,19 +32,32 @@ class Flags(argparse.ArgumentParser):
             self.error(str(error).lower())
         return {name: value for name, value in vars(self.parse_args(words)).items() if value is not None}
 
+    def read_before_expression(self, line: str) -> tuple[dict[str, Any], str]:
+        """The flags that lead the line, and the rest exactly as it was typed."""
+        end = 0
+        while flag := self._flag_pattern().match(line, end):
+            end = flag.end()
+        expression = line[end:].strip()
+        # Python would read `model --all` as a subtraction.
+        if late := re.search(rf"\s({'|'.join(self._long_flags())})\b[^'\"]*$", expression):
+            raise UsageError(f"Put {late.group(1)} before the expression.")
+        return self.read(line[:end]), expression
+
+    def read_among_expressions(self, line: str) -> tuple[dict[str, Any], str]:
+        """The flags from anywhere on the line, and the rest."""
+        pattern = self._flag_pattern()
+        return self.read(" ".join(flag.group() for flag in pattern.finditer(line))), pattern.sub(" ", line)
+
     def with_world_options(self) -> Flags:
-        self.add_argument("-n", "--num-processes")
-        self.add_argument("-g", "--gpus")
-        for flag in (
-            "--backend",
-            "--start-method",
-            "--timeout",
-            "--collective-timeout",
-            "--log-dir",
-            "--attach",
-            "--host",
-        ):
-            self.add_argument(flag)
-        for switch in ("check", "check-finite", "count-branches", "cpu-affinity"):
-            self.add_argument(f"--{switch}", action=argparse.BooleanOptionalAction)
+        for option in options.TABLE.values():
+            option.add_to(self)
         return self
+
+    def _long_flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+
+    def _flag_pattern(self) -> re.Pattern[str]:
+        """A known flag with its value, or any other long flag, which `read` then takes or refuses."""
+        valued = [flag for action in self._actions if action.nargs != 0 for flag in action.option_strings]
+        with_value = [rf"{flag}[ =]\s*{_VALUE}" for flag in valued]
+        return re.compile(rf"(?:^|\s+)(?:{'|'.join([*with_value, _LONG_FLAG])})")

@@ -9,18 +9,18 @@ from nbdist.views.report.text import columns
 from nbdist.world.options import Options
 
 if TYPE_CHECKING:
-    from nbdist.world.world import World
+    from nbdist.world.coordinator import Coordinator
 
 
-def headline(world: World) -> str:
-    plan = world._plan
+def headline(world: Coordinator) -> str:
+    plan = world.plan
     kinds = ", ".join(dict.fromkeys(device.partition(":")[0] for device in plan.devices))
     return f"{world.size} rank{'s' * (world.size > 1)} on {kinds} ({plan.backend}, {plan.start_method})."
 
 
-def describe(world: World, settings: Options) -> str:
-    plan, rank_set = world._plan, world._rank_set
-    busy = world._job.unfinished if world._job else ()
+def describe(world: Coordinator, settings: Options) -> str:
+    plan, rank_set = world.plan, world.rank_set
+    busy = world.job.unfinished if world.job else ()
     ranks = [("rank", "pid", "host", "device", "state")]
     for rank in range(world.size):
         state = f"dead: {rank_set.dead[rank].reason}" if rank in rank_set.dead else "busy" if rank in busy else "ready"

@@ -14,11 +14,12 @@ from typing import Any
 from nbdist.rank.branches import installing, rewriting
 from nbdist.rank.execution import prompts, variables
 from nbdist.rank.runtime import Rank
-from nbdist.records.messages import Cell, Displayed
+from nbdist.records.messages import Displayed
+from nbdist.records.parcels import Parcel, Source, Unsendable
+from nbdist.records.requests import Cell
 from nbdist.records.words import duration
 from nbdist.wire import sources
 from nbdist.wire.namespace import names, pickling
-from nbdist.wire.namespace.pickling import Parcel
 
 _LAST_VALUE = "__nbdist_value__"
 
@@ -53,11 +54,11 @@ def _display(rank: Rank, value: Any) -> Displayed | None:
         return None
 
 
-def expression(rank: Rank, cell: Cell) -> Parcel | str:
+def expression(rank: Rank, cell: Cell) -> Parcel | Unsendable:
     return variables.send_back(rank, _evaluate(rank, cell))
 
 
-def function(rank: Rank, parcel: Parcel | None) -> Parcel | str:
+def function(rank: Rank, parcel: Parcel | None) -> Parcel | Unsendable:
     """Call a packed `(function, args, kwargs)`, or with None the one that came through the fork."""
     variables.provide_names(rank, replace=False)
     packed = parcel and pickling.unpack(parcel, rank.namespace, rank_device=str(rank.device))
@@ -76,7 +77,7 @@ def prepare_autoreload(rank: Rank, settings: dict[str, Any]) -> None:
 
 
 def _evaluate(rank: Rank, cell: Cell) -> Any:
-    sources.register(sources.Source(cell.filename, cell.label, cell.code))
+    sources.register(Source(cell.filename, cell.label, cell.code))
     variables.provide_names(rank)
     tree = ast.parse(cell.code, cell.filename)
     bindings = [(statement.end_lineno or 0, names.bound_by(statement)) for statement in tree.body]

@@ -22,7 +22,7 @@ from nbdist.rank import stacks
 from nbdist.rank.gate.agreement import Released
 from nbdist.rank.runtime import Rank
 from nbdist.records.frames import Stack
-from nbdist.records.messages import Prompt
+from nbdist.records.messages import Prompt, PromptKind
 from nbdist.wire import sources
 
 # ipykernel puts a subclass of its own in pdb.Pdb.
@@ -37,7 +37,7 @@ class Abandoned(Released):
     """The cell was stopped while this rank was at a prompt. pdb would catch a KeyboardInterrupt."""
 
 
-def ask(rank: Rank, kind: str, text: str, stack: Stack = ()) -> str:
+def ask(rank: Rank, kind: PromptKind, text: str, stack: Stack = ()) -> str:
     with _asking:
         while not rank.answers.empty():
             rank.answers.get()

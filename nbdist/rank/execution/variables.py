@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from nbdist.rank import exceptions
 from nbdist.rank.runtime import Rank
-from nbdist.records.messages import Surroundings
+from nbdist.records.parcels import Parcel, Unsendable
+from nbdist.records.requests import Surroundings
 from nbdist.wire.namespace import names, pickling
-from nbdist.wire.namespace.pickling import Parcel
 
 _before: dict[str, int] | None = None  # ids, so that `del` in a cell still frees memory
 _bound: set[str] = set()
@@ -92,12 +92,12 @@ def follow_kernel(rank: Rank, changes: Surroundings) -> None:
             importlib.import_module(module)
 
 
-def send_back(rank: Rank, value: Any) -> Parcel | str:
+def send_back(rank: Rank, value: Any) -> Parcel | Unsendable:
     """A parcel, or why there can be none."""
     try:
         return pickling.pack(value, rank.namespace)
     except Exception as error:
-        return f"{type(error).__name__}: {exceptions.record(error).message}"
+        return Unsendable(f"{type(error).__name__}: {exceptions.record(error).message}")
 
 
 def complete(rank: Rank, text: str) -> list[str]:

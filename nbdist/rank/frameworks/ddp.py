@@ -17,7 +17,7 @@ import torch
 
 from nbdist.rank.frameworks.site import Explainers, Site, means
 from nbdist.records.calls import Call
-from nbdist.records.evidence import Replica
+from nbdist.records.summary import Replica
 from nbdist.records.words import quoted
 
 _GRADIENTS = "DDP gradient sync"

@@ -11,7 +11,7 @@ from nbdist.rank.probes.diff import measuring
 from nbdist.rank.runtime import Rank
 from nbdist.records.calls import Shape
 from nbdist.records.graph import Graph, Names, Node
-from nbdist.records.messages import Cell
+from nbdist.records.requests import Cell
 
 MOST_NODES = 250_000
 

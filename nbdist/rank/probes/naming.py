@@ -10,14 +10,15 @@ import torch
 
 from nbdist.rank.execution import variables
 from nbdist.rank.runtime import Rank
-from nbdist.records.messages import Cell
+from nbdist.records.parcels import Source
+from nbdist.records.requests import Cell
 from nbdist.wire import sources
 
 _LONGEST_CONTAINER = 2000
 
 
 def evaluate(rank: Rank, cell: Cell) -> Any:
-    sources.register(sources.Source(cell.filename, cell.label, cell.code))
+    sources.register(Source(cell.filename, cell.label, cell.code))
     variables.provide_names(rank)
     return eval(compile(cell.code.strip(), cell.filename, "eval", dont_inherit=True), rank.namespace)
 

@@ -11,9 +11,10 @@ from nbdist.rank.frameworks.site import Site
 from nbdist.rank.gate.groups import Group
 from nbdist.rank.recorder.syntax import argument_names
 from nbdist.records.calls import Call
-from nbdist.records.evidence import Suspicion, Tally
+from nbdist.records.evidence import Tally
 from nbdist.records.frames import Frame
 from nbdist.records.signatures import Signature
+from nbdist.records.summary import Suspicion
 from nbdist.wire import sources
 
 HISTORY = 2000

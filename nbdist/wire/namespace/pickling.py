@@ -26,6 +26,7 @@ import torch
 from cloudpickle import cloudpickle as internals
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbdist.records.parcels import Parcel
 from nbdist.wire import sources
 from nbdist.wire.namespace import names
 
@@ -33,14 +34,6 @@ Namespace = dict[str, Any]
 
 # A copy of one of these would silently cut the tie between two variables.
 _SHARED = (torch.optim.Optimizer, torch.utils.data.Sampler)
-
-
-@dataclass(frozen=True)
-class Parcel:
-    body: bytes
-    buffers: tuple[Any, ...] = ()
-    cells: tuple[sources.Source, ...] = ()  # where its functions were written
-    reads: frozenset[str] = frozenset()  # the globals that those functions use
 
 
 @dataclass

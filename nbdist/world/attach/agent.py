@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from nbdist.errors import DistributedError, UsageError
-from nbdist.records.messages import Exited, Notice, Surroundings
+from nbdist.records.messages import Exited, Notice
+from nbdist.records.requests import Surroundings
 from nbdist.wire.invitation import Invitation
 from nbdist.wire.signed import Forged, SignedChannel
 from nbdist.world.attach import allocation, link, node
@@ -140,7 +141,9 @@ class Agent:
     def _relay(self, rank: int, message: Any) -> None:
         ended = isinstance(message, Exited)
         with contextlib.suppress(OSError):  # the main thread deals with a lost kernel
-            self._channel.send(dataclasses.replace(message, reason=self._fate) if ended and self._fate else message)
+            self._channel.send(
+                dataclasses.replace(message, reason=self._fate, lost=True) if ended and self._fate else message
+            )
         if ended:
             self._buried.set()
 

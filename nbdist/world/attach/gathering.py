@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from nbdist.errors import UsageError
-from nbdist.records.messages import Setup, Surroundings
+from nbdist.records.messages import Setup
+from nbdist.records.requests import Surroundings
 from nbdist.records.words import grouped, name_ranks, sentence
 from nbdist.wire import invitation, sources
 from nbdist.world.attach.link import Application, Assignment, RemoteRank

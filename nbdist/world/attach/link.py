@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import nbdist
-from nbdist.records.messages import Exited, Printed, Setup, Surroundings
+from nbdist.records.messages import Exited, Printed, Setup
+from nbdist.records.requests import Surroundings
 from nbdist.records.words import duration
 from nbdist.wire.signed import Forged, SignedChannel, Silent
 from nbdist.world.attach.allocation import Allocation
@@ -115,7 +116,7 @@ class RemoteRank:
             why = "a message from the host had a wrong signature"
         except EOFError:
             why = "the host closed the connection"
-        self._pass_on(Exited(f"was lost: {why}"))
+        self._pass_on(Exited(f"was lost: {why}", lost=True))
         self._outbox.put(None)
         self._channel.hang_up()
         self._writer.join()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import importlib
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING
 from nbdist.records.messages import Displayed
 from nbdist.records.words import name_ranks
 from nbdist.report import Report
-from nbdist.world import host
 from nbdist.world.console.transcript import Lines, Progress
 
 if TYPE_CHECKING:
@@ -73,10 +71,3 @@ class Console:
     def flush(self) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
-
-
-def default_console() -> Console:
-    if host.shell() is None:
-        return Console()
-    # By name: the notebook is a layer above this one.
-    return importlib.import_module("nbdist.notebook.console").NotebookConsole(host.shell())

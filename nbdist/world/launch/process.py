@@ -22,6 +22,7 @@ from typing import Any, Protocol
 import multiprocess
 
 import nbdist
+from nbdist.log import logged
 from nbdist.rank.main import run_forked, run_spawned
 from nbdist.records.messages import Descriptors, Done, Dumped, Exited, Printed, Prompt, Setup
 from nbdist.wire import descriptors
@@ -186,7 +187,7 @@ class RankProcess:
         self._writer.join()
         dump = self._take_dump()
         self._close_files()
-        self._deliver(self.rank, Exited(describe_exit(status), dump))
+        self._deliver(self.rank, _exited(status, dump))
 
     def _take_dump(self) -> str:
         text = os.pread(self._dump, 1 << 20, 0).decode(errors="replace")
@@ -199,11 +200,12 @@ class RankProcess:
             descriptors.close_private(descriptor)
 
 
-def describe_exit(status: int) -> str:
+def _exited(status: int, dump: str) -> Exited:
     if status >= 0:
-        return f"exited with status {status}"
+        return Exited(f"exited with status {status}", dump)
     names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
+    name = names.get(-status, f"signal {-status}")
+    return Exited(f"was killed by {name}", dump, signal=name)
 
 
 def _exit_status(process: Any) -> int:
@@ -226,7 +228,7 @@ def _fork(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> Any:
         run_forked(setup, files, namespace)
 
     for stream in (sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
+        with logged("flushing before a fork"):
             stream.flush()  # type: ignore[union-attr]
     ctypes.CDLL(None).fflush(None)
     process = multiprocess.get_context("fork").Process(target=become_rank, name=f"rank-{setup.rank}", daemon=True)

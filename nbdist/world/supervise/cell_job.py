@@ -18,6 +18,8 @@ from nbdist.records.calls import GoAhead
 from nbdist.records.evidence import Evidence
 from nbdist.records.frames import Stack
 from nbdist.records.messages import Task
+from nbdist.records.recovery import GiveEvidence, Recover
+from nbdist.records.setting import Setting
 from nbdist.records.status import Live, Status
 from nbdist.records.words import name_ranks, sentence
 from nbdist.report import Report
@@ -44,15 +46,17 @@ class CellJob(Job):
         ranks: Collection[int],
         timeout: float | None,
         collective_timeout: float | None,
+        setting: Setting,
     ) -> None:
         super().__init__(rank_set, task, ranks, timeout)
         self.report: Report | None = None
         self.began = time.time()
-        self.cause = ""
+        self.setting = setting
+        self.cause: Any = ""
         self.limit = 0.0
         self.statuses: dict[int, Status] = {}
         self.snapshot: dict[int, Status] = {}  # deep, from the moment of failure
-        self.gone: dict[int, str] = {}
+        self.gone: dict[int, Any] = {}
         self.evidence: dict[int, Evidence] = {}
         self.asked_at: dict[int, float] = {}  # of the poll that each rank has yet to answer
         self.changed_at: dict[int, float] = {}
@@ -291,8 +295,8 @@ class CellJob(Job):
 
         rank_set = self.rank_set
         calls = {rank: tuple(wait.call for wait in status.waits) for rank, status in self.snapshot.items()}
-        asked = {rank: (calls.get(rank, ()), rank in self.ranks) for rank in rank_set.alive}
-        found: dict[int, Evidence] = self._values(self._ask_all("recovery:evidence", asked, meanwhile))
+        asked = {rank: GiveEvidence(calls.get(rank, ()), rank in self.ranks) for rank in rank_set.alive}
+        found: dict[int, Evidence] = self._values(self._ask_all(asked, meanwhile))
         self.evidence = {rank: each for rank, each in found.items() if rank in self.ranks}
         spoiled = {key for each in found.values() for key in each.spoiled_groups}
         # A twin needs every member, so none is made for a group that one lacks or has died in.
@@ -301,8 +305,8 @@ class CellJob(Job):
         count = max((each.group_count for each in found.values()), default=0)
         mid_step = any(each.mid_step for each in found.values())
         unequal_syncs = len({each.buffer_syncs for each in found.values()}) > 1
-        renewal = dict.fromkeys(rank_set.alive, (rank_set.generation, twins, count, mid_step, unequal_syncs))
-        self._values(self._ask_all("recovery:recover", renewal, meanwhile))
+        renewal = dict.fromkeys(rank_set.alive, Recover(rank_set.generation, twins, count, mid_step, unequal_syncs))
+        self._values(self._ask_all(renewal, meanwhile))
 
     def _values(self, replies: dict[int, messages.Done]) -> dict[int, Any]:
         for rank, reply in replies.items():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from nbdist.records import messages
+from nbdist.records.asking import Request
 from nbdist.records.messages import Answer, Done, Prompt, Task
 from nbdist.records.words import name_ranks, sentence
 from nbdist.world.rank_set import RankSet
@@ -139,14 +140,12 @@ class Job:
             self.prompts[rank] = message
             self.rank_set.events.put(None)
 
-    def _ask_all(
-        self, action: str, args: Mapping[int, tuple[Any, ...]], meanwhile: Callable[[float], object]
-    ) -> dict[int, Done]:
+    def _ask_all(self, requests: Mapping[int, Request[Any]], meanwhile: Callable[[float], object]) -> dict[int, Done]:
         job = self.rank_set.next_job()
         replies = self._replies[job] = {}
-        for rank, arguments in args.items():
-            self.rank_set.send([rank], Task(job, action, arguments))
-        self._await(args, replies, meanwhile)
+        for rank, request in requests.items():
+            self.rank_set.send([rank], Task(job, request))
+        self._await(requests, replies, meanwhile)
         return replies
 
     def _await(self, ranks: Collection[int], replies: Collection[int], meanwhile: Callable[[float], object]) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nbdist.diagnosis import silent, verdict
 from nbdist.records.outcome import Finding, RankOutcome
-from nbdist.records.status import Status
+from nbdist.records.status import Cause, Status
 from nbdist.records.words import name_ranks, sentence
 from nbdist.report import Report
 from nbdist.world.supervise import dumps
@@ -25,17 +25,17 @@ def report_of(job: CellJob) -> Report:
     findings: list[Finding] = []
     if job.cause:
         raised = [rank for rank in job.done if ranks[rank].exception]
-        cause = "crash" if crashed and job.cause == "exception" else job.cause
+        cause: Cause = "crash" if crashed and job.cause == "exception" else job.cause
         statuses = job.snapshot
         if cause in ("refusal", "hang") and (masked := [rank for rank in raised if job.done[rank].masked]):
             # Their calls were only clean-up after the real fault.
             cause, statuses = "exception", {rank: each for rank, each in statuses.items() if rank not in masked}
         findings = verdict.explain(
-            verdict.Failure(cause, ranks, statuses, job.gone, crashed, raised, job.evidence, job.limit)
+            verdict.Failure(cause, ranks, statuses, job.gone, crashed, raised, job.evidence, job.limit, job.setting)
         )
     findings += silent.explain(summaries)
     if not job.cause:
-        findings += silent.straggler(summaries, job.seconds)
+        findings += silent.straggler(summaries, job.seconds, job.setting)
     status = _STATUS.get(job.cause, "error")
     return Report(status, job.rank_set.size, tuple(findings), ranks, job.seconds, job.began, _aftermath(job, ranks))
 
@@ -63,6 +63,8 @@ def _rank(job: CellJob, rank: int, peer_crashed: bool) -> RankOutcome:
         exception,
         ready.host,
         death=exited.reason if exited else "",
+        signal=exited.signal if exited else "",
+        lost=bool(exited and exited.lost),
         busy=rank in job.unfinished,
         stack=stack,
         threads=threads,
@@ -83,6 +85,8 @@ def _aftermath(job: CellJob, ranks: tuple[RankOutcome, ...]) -> str:
         told.append(f"{sentence(name_ranks(released, 'was', 'were'))} waiting, and got released.")
     if job.killed:
         told.append(f"{sentence(name_ranks(job.killed))} did not stop and had to be killed.")
+    if not job.setting.ranks_live_on:
+        return " ".join(told)
     if busy := [each.rank for each in ranks if each.busy]:
         told.append(f"{sentence(name_ranks(busy, 'has', 'have'))} not stopped yet, and the next cell will wait.")
     dead = [each.rank for each in ranks if each.state == "dead"]

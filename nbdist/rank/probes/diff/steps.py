@@ -8,9 +8,9 @@ from nbdist.rank.probes import naming
 from nbdist.rank.probes.diff import measuring, walking
 from nbdist.rank.runtime import Rank
 from nbdist.records.diff import Gap, Piece, Survey, Tolerance
-from nbdist.records.messages import Cell
+from nbdist.records.parcels import Parcel
+from nbdist.records.requests import Cell
 from nbdist.wire.namespace import pickling
-from nbdist.wire.namespace.pickling import Parcel
 
 _held: list[walking.ValueWalk] = []
 

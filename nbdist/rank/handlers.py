@@ -1,0 +1,42 @@
+"""Which function does each of the kernel's requests."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbdist.rank import recovery
+from nbdist.rank.execution import cells, prompts, scripts, variables
+from nbdist.rank.probes import handlers as probes
+from nbdist.rank.runtime import Rank
+from nbdist.records import requests
+from nbdist.records.asking import Request
+from nbdist.records.recovery import GiveEvidence, Recover
+
+
+def handle(rank: Rank, request: Request[Any]) -> Any:
+    match request:
+        case requests.RunCell(cell):
+            return cells.cell(rank, cell)
+        case requests.Evaluate(cell):
+            return cells.expression(rank, cell)
+        case requests.CallFunction(parcel):
+            return cells.function(rank, parcel)
+        case requests.PrepareAutoreload(settings):
+            return cells.prepare_autoreload(rank, settings)
+        case requests.RunScript(command, is_module):
+            return scripts.run(rank, command, is_module)
+        case requests.SetEnvironment(environment):
+            return scripts.set_environment(rank, environment)
+        case requests.FollowKernel(changes):
+            return variables.follow_kernel(rank, changes)
+        case requests.ReceiveVariables(parcel, for_ranks):
+            return variables.receive(rank, parcel, for_ranks)
+        case requests.Complete(text):
+            return variables.complete(rank, text)
+        case requests.PostMortem():
+            return prompts.post_mortem(rank)
+        case GiveEvidence():
+            return recovery.evidence(rank, request)
+        case Recover():
+            return recovery.recover(rank, request)
+    return probes.handle(rank, request)

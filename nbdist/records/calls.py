@@ -45,6 +45,8 @@ class Call:
     serial: int = 0  # like seq, but not restarted by a cell: equal on all members for one collective
     time: float = 0.0  # seconds since the epoch
     waited: float = 0.0
+    backend: str = ""  # each of a group's backends counts its calls apart
+    batched: bool = False  # a transfer that starts together with others, on a backend that tells the two apart
 
     @property
     def is_point_to_point(self) -> bool:

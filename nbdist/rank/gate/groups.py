@@ -9,27 +9,19 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.records.signatures import Signature, digest_of
+from nbdist.rank.recorder.groups import NotedGroup
+from nbdist.records.signatures import digest_of
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
 _TWIN_SECONDS = 60
 
 
-class Group:
+class Group(NotedGroup):
     def __init__(self, name: str, ranks: tuple[int, ...], rank: int, backends: dict[str, Any]) -> None:
-        self.name, self.ranks = name, ranks
-        self.key = f"{name}/{','.join(map(str, ranks))}"
-        self.member = ranks.index(rank)
-        self.peers = tuple(peer for peer in ranks if peer != rank)
+        super().__init__(name, ranks, rank, {device: backend.name() for device, backend in backends.items()})
         self.backends = backends
-        self.kinds = {device: backend.name() for device, backend in backends.items()}
-        # gloo and NCCL keep separate orders, so one group may run a CPU and a GPU call in either order.
-        self.lanes = {device: digest_of(self.key, kind) for device, kind in self.kinds.items()}
         self.timeout = next(filter(None, map(torch_private.timeout_of, backends.values())), None)
-        self.signatures: dict[tuple[Any, ...], Signature] = {}
-        self.serials: dict[int, int] = {}  # calls so far, by lane; 0 counts sends and receives
-        self.serials_before_cell: dict[int, int] = {}
         self.connected: set[int] = set()  # the lanes that have been agreed on once
         self.twin: Any = None  # boxed
         self.spoiled = False

@@ -131,7 +131,7 @@ class HoldPolicy:
         return gated
 
     def _conclude(self, ticket: Ticket) -> None:
-        entry: NotedCall = ticket.note
+        entry = ticket.note
         if ticket.released or ticket.error:
             entry.group.spoiled |= ticket.launched
             return

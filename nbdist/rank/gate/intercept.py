@@ -37,6 +37,8 @@ class Interceptor:
         self._main_thread = threading.get_ident()
         self._forked = False
         self.checks = Checks()
+        # Sees each checked call before it is launched, and may return a function for its result to go through.
+        self.onlooker: Callable[..., Callable[[Any], Any] | None] | None = None
         self.forbidden = False  # while the main thread runs a probe
         os.register_at_fork(after_in_child=functools.partial(setattr, self, "_forked", True))
 
@@ -109,10 +111,12 @@ class Interceptor:
             else:
                 ticket.launch = lambda: self._receive_from(ticket.peers[0], group, keys, args)
             coalescing = ticket.note.streamed and torch_private.is_coalescing(process_group)
+            follow = self.onlooker(operation, ticket.note, args) if self.onlooker else None
             gated = self._policy.enter(ticket, ticket.note.site.blocking or not operation.is_async(args), coalescing)
-            if gated is None:
-                return ticket.result
-            return gated.boxed() if operation.returns == 1 else (args[0], gated.boxed())
+            result = ticket.result
+            if gated is not None:
+                result = gated.boxed() if operation.returns == 1 else (args[0], gated.boxed())
+            return follow(result) if follow else result
 
         torch_private.hide_from_dynamo(kernel)
         return kernel

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from nbdist.rank.frameworks.site import Site
-from nbdist.rank.gate.groups import Group
+from nbdist.rank.recorder.groups import NotedGroup
 from nbdist.rank.recorder.syntax import argument_names
 from nbdist.records.calls import Call
 from nbdist.records.evidence import Tally
@@ -27,15 +27,19 @@ Lines = tuple[tuple[str, int], ...]
 
 @dataclass(eq=False, slots=True)
 class NotedCall:
+    """One call as the rank keeps it: cheap to make, and turned into a `Call` only when asked for."""
+
     signature: Signature
-    group: Group
+    group: NotedGroup
     site: Site
     backend: str
     tensor_ids: tuple[int, ...] = ()
-    limit: float | None = None
+    limit: float | None = None  # the call's own timeout
     streamed: bool = False  # runs on its caller's device stream, not on the backend's own threads
     peer: int | None = None
     tag: int = 0
+    batched: bool = False  # a transfer that starts together with others
+    counter: int = 0  # which of its group's counts numbers it
     serial: int = 0
     seq: int = 0
     cell: int = 0
@@ -47,8 +51,16 @@ class NotedCall:
     def is_transfer(self) -> bool:
         return self.signature.arguments.primitive in ("send", "recv")
 
+    def number(self) -> None:
+        """Make it the next call of its group."""
+        group, counter = self.group, self.counter
+        self.serial = group.serials[counter] = group.serials.get(counter, 0) + 1
+        self.seq = self.serial - group.serials_before_cell.get(counter, 0)
+
 
 class Ledger:
+    """The latest calls, and for the current cell their tallies and what is suspected of them."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self.history: deque[NotedCall] = deque(maxlen=HISTORY)
@@ -58,14 +70,13 @@ class Ledger:
         self.cell, self.count = cell, 0
         self.lost_to: dict[int, float] = {}
         self.origins: set[str] = set()
-        self._tallies: dict[tuple[Lines, Group, str], list[int]] = {}  # the count, and the first serial
+        self._tallies: dict[tuple[Lines, NotedGroup, str], list[int]] = {}  # the count, and the first serial
         self._keys: dict[Lines, set[str]] = {}
         self._suspicions: dict[str, dict[object, tuple[NotedCall, str]]] = {}
 
-    def record(self, entry: NotedCall, counter: int) -> None:
+    def record(self, entry: NotedCall) -> None:
         group, lines = entry.group, entry.site.lines
-        entry.serial = group.serials[counter] = group.serials.get(counter, 0) + 1
-        entry.seq = entry.serial - group.serials_before_cell.get(counter, 0)
+        entry.number()
         entry.cell, entry.time = self.cell, time.time()
         self.count += 1
         self.history.append(entry)
@@ -144,8 +155,10 @@ class Ledger:
             serial=entry.serial,
             time=entry.time,
             waited=entry.waited,
+            backend=entry.backend,
+            batched=entry.batched,
         )
 
 
-def _global_rank(group: Group, member: int) -> int:
+def _global_rank(group: NotedGroup, member: int) -> int:
     return group.ranks[member] if 0 <= member < len(group.ranks) else member

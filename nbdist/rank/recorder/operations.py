@@ -41,6 +41,8 @@ _REDUCE_OPS = {value.value: name for name, value in dist.ReduceOp.RedOpType.__me
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """One c10d operator, and how to read a call of it."""
+
     name: str
     overload: Any
     primitive: str
@@ -57,6 +59,20 @@ class Operation:
     peer: int | None
     tag: int | None
     splits: tuple[int, ...]
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.tag is not None
+
+    def tensors(self, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Those that members compare, and those with a part for each member."""
+        own = [] if self.own is None else tensors_in(args[self.own])
+        return own, [] if self.other is None else tensors_in(args[self.other])
+
+    def device_type(self, args: Sequence[Any]) -> str:
+        """It picks the group's backend."""
+        tensors = tensors_in(args[self.own or 0]) or tensors_in(args[0])
+        return "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
 
     def is_async(self, args: Sequence[Any]) -> bool:
         if self.async_op is None:
@@ -80,13 +96,13 @@ class Operation:
         )
 
     def arguments(
-        self, args: Sequence[Any], own: list[torch.Tensor], other: list[torch.Tensor], on_gloo: bool
+        self, args: Sequence[Any], own: list[torch.Tensor], other: list[torch.Tensor], equal_parts: bool
     ) -> Arguments:
         sends, receives = [tuple(args[index]) for index in self.splits] if self.splits else (None, None)
         reduce_op = None if self.reduce_op is None else args[self.reduce_op].op()
         return Arguments(
             self.primitive,
-            "list" if on_gloo and self.primitive == "all_gather" else self.parts,  # NCCL gathers uneven parts
+            "list" if equal_parts and self.primitive == "all_gather" else self.parts,  # NCCL gathers uneven parts
             tuple(tuple(tensor.shape) for tensor in own),
             tuple(map(_dtype, own)),
             tuple(tuple(tensor.shape) for tensor in other),

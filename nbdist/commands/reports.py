@@ -1,0 +1,29 @@
+"""The `--report FILE` of the subcommands."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+import nbdist
+from nbdist.errors import UsageError
+
+
+def check(file: str) -> None:
+    """Before the work, which may be long."""
+    path = Path(file).expanduser()
+    if path.suffix.lower() not in (".json", ".html", ".htm"):
+        raise UsageError(f"Cannot save a report as {path}: the name must end in .json or .html.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"Cannot write {path}: give a file's name in a folder that exists and is writable.")
+
+
+def save(report: nbdist.Report, file: str, command: str) -> bool:
+    """Says so if it cannot, and does not raise: that must not hide the report itself."""
+    try:
+        report.save(file)
+    except UsageError as error:
+        print(f"nbdist {command}: {error}", file=sys.stderr)
+        return False
+    return True

@@ -20,7 +20,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def render_text(report: Outcome) -> str:
     if not report.findings:
         ran = [each.rank for each in report.ranks if each.state not in ("idle", "dead")]
-        return f"{sentence(name_ranks(ran))} finished in {duration(report.seconds)} with no findings."
+        calls = max((each.collectives for each in report.ranks), default=0)
+        checked = "No collective was checked"
+        if calls:
+            checked = "No mismatch in 1 collective" if calls == 1 else f"No mismatch in {calls:,} collectives"
+        finished = f"{sentence(name_ranks(ran))} finished in {duration(report.seconds)}."
+        return f"{finished} {checked}, and the results were not verified."
     parts = [_finding(finding, report) for finding in report.findings[:MOST_FINDINGS]]
     if len(report.findings) > MOST_FINDINGS:
         parts.append(f"And {len(report.findings) - MOST_FINDINGS} more findings in nbdist.last_report().findings.")

@@ -17,7 +17,15 @@ def header(path):
 def cases(folder):
     slow = [pytest.mark.slow, pytest.mark.timeout(600)]
     paths = sorted((CASES / folder).glob("*.py"))
-    return [pytest.param(path, id=path.stem, marks=slow * ("needs" in header(path))) for path in paths]
+    return [pytest.param(path, id=path.stem, marks=slow if "needs" in header(path) else ()) for path in paths]
+
+
+def cells(path):
+    return re.split(r"^# %%.*\n", path.read_text(), flags=re.MULTILINE)
+
+
+def serious(report):
+    return [each for each in report["findings"] if each["severity"] != "info"]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +40,12 @@ def run(notebook, path):
     expected = header(path)
     notebook.ok(f"%dist_reset -n {expected['ranks']}")
     notebook.ok("%%distributed\nkept_ = rank + 10")
-    result = notebook.run(f"%%distributed {expected.get('flags', '')}\n{path.read_text()}", patience=550)
+    magic = f"%%distributed {expected.get('flags', '')}\n"
+    *earlier, last = cells(path)
+    for cell in earlier:
+        result = notebook.ok(magic + cell, patience=550)
+        assert serious(notebook.report()) == [], result.text
+    result = notebook.run(magic + last, patience=550)
     report = notebook.report()
     assert result.ok == (report["status"] == "ok")
     assert notebook.pull("kept_") == [10 + rank for rank in range(int(expected["ranks"]))]
@@ -53,8 +66,9 @@ def test_faulty_program_is_explained(notebook, path):
     for text in filter(None, re.split(r", (?![^\[]*\])", expected.get("mentions", ""))):
         assert text in json.dumps([(each["message"], each["hint"]) for each in report["findings"]])
     if "# <- here" in path.read_text():
-        lines = ["", "%%distributed", *path.read_text().split("\n")]
-        assert any("# <- here" in call["source"] == lines[call["line"]].strip() for call in first["calls"])
+        lines = {(number, line.strip()) for cell in cells(path) for number, line in enumerate(cell.split("\n"), 2)}
+        marked = [call for call in first["calls"] if "# <- here" in call["source"]]
+        assert any((call["line"], call["source"]) in lines for call in marked)
     if "# <- cause" in path.read_text():
         (parted,) = [each for each in report["findings"] if each["kind"] == "divergent_path"]
         assert "# <- cause" in parted["lines"][0]["source"]
@@ -64,4 +78,4 @@ def test_faulty_program_is_explained(notebook, path):
 def test_correct_program_ends_clean(notebook, path):
     result, report = run(notebook, path)
     assert result.ok, result.text
-    assert {each["kind"] for each in report["findings"]} <= {"straggler"}, result.text
+    assert serious(report) == [], result.text

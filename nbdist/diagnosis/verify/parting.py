@@ -1,0 +1,66 @@
+"""Which differences count, and the first place at which the runs part."""
+
+from __future__ import annotations
+
+from nbdist.diagnosis.verify.tolerances import Tolerances
+from nbdist.records.verification import Comparison, Difference
+
+_BEYOND_DOUBT = 100  # times the tolerance
+
+
+def failures(comparison: Comparison, tolerances: Tolerances) -> list[Difference]:
+    """The named values that differ, the worst first."""
+    found = [
+        each
+        for each in comparison.values
+        if tolerances.exceeded_by(each) and not is_local_mean(each, comparison, tolerances)
+    ]
+    # The loop may have cleared the gradients, and a small step or Adam may hide them in the weights.
+    first = [each for each in comparison.trace if each.step == 1 and each.named and tolerances.exceeded_by(each)]
+    gradients = [each for each in first if each.stage == "gradient"]
+    rescaled = comparison.same_learning_rates and common_factor(gradients, tolerances) is not None
+    if not found and (rescaled or any(each.stage == "update" for each in first)):
+        found = gradients
+    return sorted(found, key=lambda each: -each.error)
+
+
+def is_beyond_doubt(failed: list[Difference], tolerances: Tolerances) -> bool:
+    return any(each.error > _BEYOND_DOUBT * tolerances.of(each) for each in failed)
+
+
+def is_local_mean(difference: Difference, comparison: Comparison, tolerances: Tolerances) -> bool:
+    """A training loss is each rank's own, and right if their mean is."""
+    return (
+        comparison.trained
+        and difference.is_numbers
+        and difference.stage == "final value"
+        and difference.mean_error <= tolerances.of(difference) < difference.error
+    )
+
+
+def common_factor(differences: list[Difference], tolerances: Tolerances) -> float | None:
+    """The one multiple of the reference that all of these are."""
+    if not differences or any(each.factor is None or each.residual > tolerances.of(each) for each in differences):
+        return None
+    clearest = min(differences, key=tolerances.of)
+    factor = clearest.factor or 1.0
+    alike = all(abs((each.factor or 1.0) / factor - 1) <= 2 * tolerances.of(each) for each in differences)
+    return factor if alike and abs(factor - 1) > 3 * tolerances.of(clearest) else None
+
+
+def first_parting(comparison: Comparison, tolerances: Tolerances, failed: list[Difference]) -> list[Difference]:
+    """All that differs in the first stage of the first step where anything does, the earliest first."""
+    trained_apart = any(each.stage != "final value" for each in failed)
+    trace = [each for each in comparison.trace if each.training or not trained_apart]
+    agreeing = {each.key for each in trace if not tolerances.exceeded_by(each)}
+    differing = [each for each in trace if each.key not in agreeing and not _is_made_good(each, agreeing)]
+    if not differing:
+        return []
+    return [each for each in differing if each.key[1:] == differing[0].key[1:]]
+
+
+def _is_made_good(difference: Difference, agreeing: set[tuple[str, str, int, bool]]) -> bool:
+    """A layer of a parallel module may hold anything, so long as the module's own output is right."""
+    name, stage, step, training = difference.key
+    holders = (name[:end] for end, letter in enumerate(name) if letter == ".")
+    return stage in ("start", "output") and any((holder, "output", step, training) in agreeing for holder in holders)

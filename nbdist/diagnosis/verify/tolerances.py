@@ -1,0 +1,47 @@
+"""How large an error rounding can explain, for each value."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from nbdist.records.verification import INCOMPARABLE, Comparison, Difference, Stage
+from nbdist.records.words import grouped
+
+_MARGIN = 3.0
+_TOO_LOOSE = 0.3  # a value that rounding moves this far says nothing
+
+
+class Tolerances:
+    """`reruns` are the reference's own differences from itself, run again with other rounding.
+
+    `rtol` replaces them. With `unmeasurable`, a rerun failed, and a loose bound for the number format stands in.
+    """
+
+    def __init__(self, reruns: Sequence[Comparison], rtol: float | None = None, unmeasurable: bool = False) -> None:
+        self.rtol, self._unmeasurable = rtol, unmeasurable
+        self._moved: dict[tuple[str, Stage, bool], dict[int, float]] = {}
+        seen = [each for rerun in reruns for each in (*rerun.values, *rerun.trace)]
+        for each in seen:
+            by_step = self._moved.setdefault((each.name, each.stage, each.training), {})
+            by_step[each.step] = max(by_step.get(each.step, 0.0), each.error)
+        # A few reruns tell little about one small tensor, so it borrows from the others of its kind.
+        kinds = grouped((each for each in seen if each.stage != "final value"), lambda each: (each.stage, each.step))
+        self._usual = {kind: statistics.median(each.error for each in same) for kind, same in kinds.items()}
+
+    def of(self, difference: Difference) -> float:
+        if self.rtol is not None:
+            return max(self.rtol, difference.floor) if difference.step else self.rtol
+        by_step = self._moved.get((difference.name, difference.stage, difference.training), {})
+        own = max((error for step, error in by_step.items() if step <= difference.step), default=0.0)
+        moved = max(own, self._usual.get((difference.stage, difference.step), 0.0))
+        floor = math.sqrt(difference.floor) if self._unmeasurable else difference.floor
+        margin = _MARGIN * (1 + 4 / max(difference.size, 1))  # the error of few elements varies more
+        return min(max(floor, margin * moved), INCOMPARABLE)
+
+    def exceeded_by(self, difference: Difference) -> bool:
+        return difference.error > self.of(difference)
+
+    def is_too_loose_for(self, difference: Difference) -> bool:
+        return self.rtol is None and difference.error > difference.floor and self.of(difference) > _TOO_LOOSE

@@ -1,0 +1,68 @@
+"""What makes two runs comparable: one random state, no dropout and no compiler. A rank keeps them until it ends."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import random
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+_SEED = 20_240_229
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_DROPOUT_ARGUMENT = 4  # of scaled_dot_product_attention
+_STOCHASTIC_DEPTH = {"StochasticDepth": "p", "DropPath": "drop_prob"}  # torchvision's and timm's
+
+_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
+
+
+def establish(device: torch.device) -> None:
+    _seed()
+    _remove_dropout(device)
+    # Compiled code would run no hooks, and draws other random numbers.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("force_eager")
+
+
+def remove_fused_dropout(module: nn.Module) -> None:
+    """For layers that drop inside a fused kernel, or with random numbers of their own."""
+    if isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
+        module.dropout = 0.0
+    elif attribute := _STOCHASTIC_DEPTH.get(type(module).__name__):
+        setattr(module, attribute, 0.0)
+
+
+def _seed() -> None:
+    torch.manual_seed(_SEED)
+    random.seed(_SEED)
+    if importlib.util.find_spec("numpy"):
+        importlib.import_module("numpy.random").seed(_SEED)
+
+
+def _remove_dropout(device: torch.device) -> None:
+    """In the dispatcher, which also reaches callers in C++ and functions that were imported by name."""
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    for name in _DROPOUTS:
+        for key in {"Autograd", "CPU", device.type.upper()}:
+            library.impl(name, _unchanged, key)
+            library.impl(f"{name}_", _unchanged, key)
+    attend = nn.functional.scaled_dot_product_attention
+
+    @functools.wraps(attend)
+    def attend_without_dropout(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > _DROPOUT_ARGUMENT:
+            return attend(*args[:_DROPOUT_ARGUMENT], 0.0, *args[_DROPOUT_ARGUMENT + 1 :], **kwargs)
+        return attend(*args, **{**kwargs, "dropout_p": 0.0})
+
+    if device.type != "cpu":  # on the CPU it calls the dropout above
+        vars(nn.functional)["scaled_dot_product_attention"] = attend_without_dropout
+
+
+def _unchanged(tensor: torch.Tensor, probability: float, train: bool) -> torch.Tensor:
+    return tensor

@@ -1,0 +1,146 @@
+"""A rank's part of a tensor, and where it lies in the whole.
+
+All is read locally. A collective of ours could meet one of the user's, or wait for a rank that never steps.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbdist.rank.probes.sharding import is_dtensor
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a piece belongs. The pieces of a team, each padded with zeros, add up to one whole copy."""
+
+    shape: tuple[int, ...]  # of the whole
+    team: tuple[int, ...] = ()  # empty if this rank has it all
+    start: int | None = None  # in the flattened whole
+    indices: tuple[torch.Tensor, ...] | None = None  # along each dimension
+    power: float = 1.0  # the pieces of a p-norm add up to the whole raised to p
+
+    def add(self, whole: torch.Tensor, data: torch.Tensor) -> None:
+        if self.start is not None:
+            target = whole.view(-1)[self.start : self.start + data.numel()]
+            target += data.reshape(-1)[: len(target)]  # the rest is padding
+        elif self.indices is not None:
+            grid = torch.meshgrid(*(each.to(whole.device) for each in self.indices), indexing="ij")
+            whole[grid] += data
+        else:
+            whole += data
+
+
+@dataclass(frozen=True)
+class Piece:
+    place: Place
+    data: torch.Tensor | None  # None stands for zeros, as of a gradient that was never computed
+
+    def padded(self) -> torch.Tensor | None:
+        if self.data is None or (self.place.start is None and self.place.indices is None):
+            return self.data
+        whole = self.data.new_zeros(self.place.shape)
+        self.place.add(whole, self.data)
+        return whole
+
+
+def of_tensor(tensor: torch.Tensor) -> Piece | None:
+    """None if this rank has no readable part of it."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
+        return None
+    if hasattr(tensor, "ds_tensor"):
+        return _zero3_piece(tensor, tensor.ds_tensor)
+    if is_dtensor(tensor):
+        return _dtensor_piece(tensor)
+    return Piece(Place(tuple(tensor.shape)), plain(tensor))
+
+
+def of_gradient(parameter: Any) -> Piece | None:
+    """None if it is not known, which is not the same as never computed."""
+    if hasattr(parameter, "_z3_optimizer"):
+        return _zero3_piece(parameter, parameter._z3_optimizer.get_local_fp32_grad_for_param(parameter))
+    if parameter.grad is not None:
+        return of_tensor(parameter.grad)
+    if hasattr(parameter, "_hp_mapping"):
+        return _zero2_gradient(parameter)
+    weight = of_tensor(parameter)
+    return weight and Piece(weight.place, None)
+
+
+def of_flat(handle: Any, index: int, gradient: bool) -> Piece:
+    """One of the parameters that FullyShardedDataParallel has flattened together."""
+    flat = handle.flat_param
+    shard = flat.grad if gradient else getattr(flat, "_local_shard", flat)
+    info = flat._shard_param_infos[index]
+    team = _team(handle.process_group) if handle.uses_sharded_strategy else ()
+    place = Place(tuple(flat._shapes[index]), team, start=info.intra_param_start_idx or 0)
+    if shard is None or not info.in_shard:
+        return Piece(place, None)
+    return Piece(place, shard.detach()[info.offset_in_shard : info.offset_in_shard + info.numel_in_shard])
+
+
+def plain(tensor: Any) -> torch.Tensor:
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.trigger_wait()
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return torch.dequantize(tensor)
+    dense: torch.Tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return dense
+
+
+def _team(group: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+def _dtensor_piece(tensor: Any) -> Piece | None:
+    mesh, coordinate = tensor.device_mesh, tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    data, team, power = plain(tensor._local_tensor), mesh.mesh, 1.0
+    indices = [torch.arange(size, device="cpu") for size in tensor.shape]
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            team = team.narrow(axis, coordinate[axis], 1)
+        elif 0 < getattr(placement, "norm_type", 0) < math.inf:
+            power = placement.norm_type
+        elif placement.is_partial():
+            if type(placement).__name__ != "Partial" or placement.reduce_op not in ("sum", "avg"):
+                return None  # its pieces do not add up
+            data = data / mesh.size(axis) if placement.reduce_op == "avg" else data
+        else:
+            # The placement splits the positions as it split the data, strided shards included.
+            positions = indices[placement.dim].view([1] * placement.dim + [-1])
+            parts, _ = placement._split_tensor(positions, mesh.size(axis), with_padding=False)
+            indices[placement.dim] = parts[coordinate[axis]].reshape(-1)
+    if data.shape == tensor.shape:
+        place = Place(tuple(tensor.shape), tuple(team.flatten().tolist()), power=power)
+        return Piece(place, data if power == 1 else data**power)
+    place = Place(tuple(tensor.shape), tuple(team.flatten().tolist()), indices=tuple(indices))
+    return Piece(place, data if data.numel() else None)
+
+
+def _zero3_piece(parameter: Any, partition: torch.Tensor | None) -> Piece:
+    group = parameter.ds_process_group
+    start = dist.get_rank(group) * parameter.ds_tensor.ds_numel
+    place = Place(tuple(parameter.ds_shape), _team(group), start=start)
+    return Piece(place, None if partition is None else partition.detach())
+
+
+def _zero2_gradient(parameter: Any) -> Piece | None:
+    mapping, shape, team = parameter._hp_mapping, tuple(parameter.shape), _team(parameter._dp_group)
+    if mapping is None:
+        return Piece(Place(shape, team), None)
+    try:
+        fragment = mapping.get_lp_grad_fragment(parameter._index_in_param_group).detach().flatten()
+    except ValueError:  # freed by the step
+        return None
+    address = mapping.lp_fragment_address
+    if fragment.numel() == parameter.numel():
+        fragment = fragment[address.start : address.start + address.numel]
+    return Piece(Place(shape, team, start=address.start), fragment)

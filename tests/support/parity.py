@@ -1,0 +1,20 @@
+"""Runs a program through the code behind `%%dist_verify`, without a kernel."""
+
+import re
+
+import nbdist
+from nbdist.world import cells, options, verifying
+from nbdist.world.console.terminal import Console
+
+
+def verify_cell(code, names, size=2, rtol=None, **settings):
+    """The report, whether the runs agree or not."""
+    chosen = options.resolve({"num_processes": size, "timeout": 100, **settings})
+    try:
+        return verifying.verify(verifying.CellCode(cells.prepare(code), tuple(names.split())), chosen, rtol, Console())
+    except nbdist.DistributedError as error:
+        return error.report
+
+
+def header(path):
+    return dict(re.findall(r"^# (\w+): (.*)$", path.read_text(), re.MULTILINE))

@@ -14,17 +14,21 @@ from types import FrameType
 from nbdist.rank import late_signals
 from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.stacks import frames_from
+from nbdist.rank.steps import StepKeeper
 from nbdist.wire import sources
 
 _STUCK_SECONDS = 0.3
 
 
 class Interrupts:
-    def __init__(self, gate: Gate, free_from_backend: Callable[[], None]) -> None:
+    """Turns a Stop into one KeyboardInterrupt on the main thread."""
+
+    def __init__(self, gate: Gate, steps: StepKeeper, free_from_backend: Callable[[], None]) -> None:
+        self._steps = steps
         self._gate, self._free_from_backend = gate, free_from_backend
         self._main = threading.get_ident()
         self._job: int | None = None  # while a task may be interrupted
-        self._requested = -1
+        self._requested = self._forced = -1
         self._put_off = False
         self._heard = 0.0
         self._ended = threading.Event()
@@ -45,9 +49,11 @@ class Interrupts:
         self._job = None
         self._ended.set()
 
-    def request(self, job: int) -> None:
-        self._requested = job
-        if self._job == job:
+    def request(self, job: int, in_update_too: bool = False) -> None:
+        first, self._requested = self._requested != job, job
+        if in_update_too:
+            self._forced = job
+        if first and self._job == job:
             threading.Thread(target=self._insist, args=(self._ended,), name="nbdist-stop", daemon=True).start()
 
     def raise_if_requested(self) -> None:
@@ -56,24 +62,36 @@ class Interrupts:
             self.delivered = True
             raise KeyboardInterrupt
 
+    def end_hold(self) -> bool:
+        """For a rank that is held between two steps: raises if the stop is due, and says whether to go on."""
+        self.raise_if_requested()
+        return self._job is None or self.requested
+
     def raise_if_safe(self) -> None:
         """For a stream that has just sent a whole message."""
         if self.requested and threading.get_ident() == self._main:
             callers = list(frames_from(sys._getframe()))
             printers = itertools.dropwhile(lambda each: sources.is_ours(each.f_code.co_filename), callers)
-            if not any(map(_is_unbroken, printers)):
+            if not any(map(_is_unbroken, printers)) and not self._is_in_step(callers[0]):
                 self.raise_if_requested()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._heard = time.monotonic()
         if self._job is None:
             return
-        if self._gate.holds_main or any(map(_is_unbroken, frames_from(frame))):
+        if (
+            self._gate.holds_main
+            or any(map(_is_unbroken, frames_from(frame)))
+            or (self.requested and self._is_in_step(frame))
+        ):
             self._put_off = True
         elif self.requested:
             self.raise_if_requested()
         else:
             raise KeyboardInterrupt  # somebody signalled this rank directly
+
+    def _is_in_step(self, frame: FrameType | None) -> bool:
+        return self._forced != self._job and self._steps.must_not_stop(frame)
 
     def _insist(self, ended: threading.Event) -> None:
         self._put_off, sent = True, 0.0

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nbdist.log import logger
 from nbdist.rank.execution.output import Output
 from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.groups import Groups
@@ -22,10 +23,12 @@ from nbdist.rank.gate.patches import DefaultGroup
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.status import Observer
+from nbdist.rank.steps import StepKeeper
 from nbdist.records import messages
 from nbdist.records.calls import GoAhead
 from nbdist.records.messages import Answer, Descriptors, Setup, Task
 from nbdist.records.status import Status
+from nbdist.records.steps import Brake
 from nbdist.wire.channel import Channel
 
 if TYPE_CHECKING:
@@ -35,6 +38,8 @@ UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the s
 
 
 class Rank:
+    """The parts of one rank, which every request is given."""
+
     def __init__(self, setup: Setup, files: Descriptors, channel: Channel, namespace: dict[str, Any]) -> None:
         self.setup, self.namespace = setup, namespace
         self.number, self.device = setup.rank, torch.device(setup.device)
@@ -50,7 +55,9 @@ class Rank:
         self.gate = Gate(setup.rank, setup.world_size, self._mailbox, self._refused.set)
         self.ledger = Ledger(setup.rank)
         self.observer = Observer(setup.rank, self.gate, self.ledger)
-        self.interrupts = Interrupts(self.gate, self._free_from_backend)
+        self.steps = StepKeeper(self.ledger)
+        self.interrupts = Interrupts(self.gate, self.steps, self._free_from_backend)
+        self.steps.install(self.interrupts.end_hold)
         self.output = Output(files.stdout, files.stderr, self._print)
         threading.Thread(target=self._control, name="nbdist-control", daemon=True).start()
         threading.Thread(target=self._report_refusals, name="nbdist-refusals", daemon=True).start()
@@ -108,13 +115,17 @@ class Rank:
                 self._mailbox.deliver(message)
             case Task():
                 self.job, self.observer.finished_at = message.job, None
+                if message.checks:  # here, so that a brake which follows at once is not undone
+                    self.steps.begin_cell()
                 self.tasks.put(message)
             case messages.Poll(job, deep):
                 self._send_status(job, asked=True, deep=deep)
-            case messages.Stop(job, close_gate):
+            case messages.Stop(job, close_gate, in_update_too):
                 if close_gate:
                     self.gate.close()
-                self.interrupts.request(job)
+                self.interrupts.request(job, in_update_too)
+            case Brake(job, limit):
+                self.send(self.steps.brake(job, limit, self.gate.holds_main, self.gate.progress))
             case messages.Gone(_, ranks):
                 self.gate.give_up_on(ranks)
             case GoAhead(lanes):
@@ -131,10 +142,19 @@ class Rank:
             self._send_status(self.job, asked=False, deep=False)
 
     def _send_status(self, job: int, asked: bool, deep: bool) -> None:
+        self.send(messages.Polled(job, self._status(deep), asked, deep))
+
+    def _status(self, deep: bool) -> Status:
         for _ in range(5):
-            # The main thread goes on meanwhile, and may resize a dictionary that is being read.
-            with contextlib.suppress(Exception):
-                self.send(messages.Polled(job, self.observer.status(deep), asked, deep))
-                return
-            time.sleep(0.001)
-        self.send(messages.Polled(job, Status(self.number), asked, deep))
+            try:
+                return self.observer.status(deep)
+            except Exception as error:  # the main thread goes on meanwhile, and may resize what is being read
+                problem = error
+                logger.debug("failed while reading the rank's status", exc_info=True)
+                time.sleep(0.001)
+        # Nothing is known, and no hang may be declared on a guess. So the user must hear that none can be.
+        self.notice(
+            f"Rank {self.number} cannot report its status ({problem!r}), so a hang may go unnoticed. "
+            "NBDIST_LOG=debug shows where it fails."
+        )
+        return Status(self.number, running=self.observer.finished_at is None, progress=self.gate.progress)

@@ -64,7 +64,8 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     ledger = rank.ledger
     summary = Summary(ledger.count, ledger.suspicions(), replicas, dict(ledger.lost_to), *variables.changes(rank))
     open_calls = any(t.refused or (t.main and not t.note.is_transfer) for t in tickets)
-    return dataclasses.replace(done, summary=summary, open_calls=open_calls)
+    steps = rank.steps.account(rank.failure if done.state != "ok" else None, rank.namespace)
+    return dataclasses.replace(done, summary=summary, open_calls=open_calls, steps=steps)
 
 
 def _let_go_of_failure(rank: Rank) -> None:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nbdist.records.branches import Parting
 from nbdist.records.calls import Call
 from nbdist.records.frames import Raised, Stack, ThreadStack
 
 FORMAT = 1
+
+Ending = Literal["ok", "error", "timeout", "interrupted"]
+RankState = Literal["ok", "raised", "released", "interrupted", "dead", "idle"]
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Coordinator:
         self.last_ranks: tuple[int, ...] = ()
         self._busy = threading.Lock()
         self.closed, self._pid = False, os.getpid()
-        self._interrupted = False
+        self._interrupted: object = None  # the latest press of the stop button in this turn
         atexit.register(self.close)
         try:
             with self._turn():
@@ -117,9 +117,9 @@ class Coordinator:
 
     def interrupt(self) -> None:
         """Stop what is running, from any thread. A second call kills ranks that have not stopped."""
-        self._interrupted = True
+        self._interrupted = press = object()
         if (job := self.job) and not job.finished.is_set():
-            job.interrupt()
+            job.interrupt(press)
 
     def close(self) -> None:
         """Stop the ranks. Harmless when they are stopped already."""
@@ -204,7 +204,7 @@ class Coordinator:
         if not self._busy.acquire(blocking=False):
             raise UsageError("The ranks are busy with another request. Wait for it, or interrupt it.")
         try:
-            self._interrupted = False
+            self._interrupted = None
             yield
         finally:
             if self.job and self.job.finished.is_set():
@@ -299,6 +299,8 @@ class Coordinator:
         if self._interrupted:
             raise KeyboardInterrupt
         self.job = job
+        if press := self._interrupted:  # it came after the look above, and may not have seen the job
+            job.interrupt(press)
         job.start()
         self._driver.drive(job, job.answered, first_rank)
         if job.error:

@@ -114,7 +114,7 @@ def test_memory_is_flat_over_many_collectives():
 
 def test_reading_a_running_rank_s_stack_never_crashes_it(monkeypatch):
     """Polls and collections are made thousands of times more frequent than in use."""
-    monkeypatch.setattr("nbdist.world.supervise.cell_job._POLL_SECONDS", 0.0005)
+    monkeypatch.setattr("nbdist.world.supervise.polling._POLL_SECONDS", 0.0005)
     code = """
 import gc, threading, time
 gc.set_threshold(1)

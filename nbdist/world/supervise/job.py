@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import queue
 import threading
 import time
@@ -17,6 +18,16 @@ from nbdist.world.rank_set import RankSet
 GRACE_SECONDS = 1.0  # even a kill lets healthy ranks stop by themselves first
 
 
+class Phase(enum.Enum):
+    """A job goes through these in order. One that ends by itself skips the middle three."""
+
+    WATCHING = enum.auto()
+    ALIGNING = enum.auto()  # ranks that train together reach the same optimizer step
+    STOPPING = enum.auto()
+    RECOVERING = enum.auto()
+    FINISHED = enum.auto()
+
+
 class Job:
     """A probe: it checks no collective, and one rank's error does not stop the others."""
 
@@ -24,15 +35,15 @@ class Job:
         self.rank_set, self.task, self.ranks, self.timeout = rank_set, task, tuple(ranks), timeout
         self.done: dict[int, Done] = {}
         self.prompts: dict[int, Prompt] = {}
-        self.interrupts = 0
-        self.timed_out = self.was_quit = False
+        self.phase = Phase.WATCHING
         self.killed: set[int] = set()
-        self.stopping = False
         self.error: BaseException | None = None  # a fault of our own
         self.answered = threading.Event()  # there is a result to show, though a rank may still be busy
         self.finished = threading.Event()
         self.started = time.monotonic()
+        self._presses: set[object] = set()
         self._kill_wanted = False
+        self._no_kill_before = 0.0
         self._replies: dict[int, dict[int, Done]] = {task.job: self.done}
         self._stepping: set[int] = set()  # in the debugger, though perhaps not at its prompt
         self._paused = 0.0
@@ -43,9 +54,9 @@ class Job:
 
     # These may be called from any thread, and from a signal handler.
 
-    def interrupt(self) -> None:
-        """The second kills ranks that have not stopped."""
-        self.interrupts += 1
+    def interrupt(self, press: object = None) -> None:
+        """The second kills ranks that have not stopped. One `press` counts once, however often it is passed on."""
+        self._presses.add(press or object())
         self._kill_wanted |= self.interrupts > 1 or self.answered.is_set()
         self._wake()
 
@@ -55,7 +66,6 @@ class Job:
 
     def quit(self) -> None:
         """From the debugger: ends the job like an interrupt, and is not passed on as one."""
-        self.was_quit = True
         self.interrupt()
 
     def set_timeout(self, seconds: float | None) -> None:
@@ -68,6 +78,14 @@ class Job:
         if text in (None, "continue"):
             self._stepping.discard(rank)
         self.rank_set.send([rank], Answer(text, error))
+
+    @property
+    def interrupts(self) -> int:
+        return len(self._presses)
+
+    @property
+    def stopping(self) -> bool:
+        return self.phase not in (Phase.WATCHING, Phase.FINISHED)
 
     @property
     def seconds(self) -> float:
@@ -90,6 +108,7 @@ class Job:
             for rank in self.rank_set.alive:  # their state is unknown, and a later cell must not hang on it
                 self.rank_set.links[rank].kill()
         finally:
+            self.phase = Phase.FINISHED
             self.finished.set()
             self._publish()
 
@@ -98,11 +117,10 @@ class Job:
         self.rank_set.events.put(None)
 
     def _run(self) -> None:
-        while self.unfinished and not (self.interrupts or self.timed_out):
+        while self.unfinished and not (self.interrupts or self._past_timeout()):
             self._listen(0.05)
-            self.timed_out = self._past_timeout()
         if self.unfinished:
-            self.stopping = True
+            self.phase = Phase.STOPPING
             self.rank_set.send(self.unfinished, messages.Stop(self.task.job, close_gate=False))
             self._await(self.ranks, self.done, self._give_up_waiting)
 
@@ -159,7 +177,8 @@ class Job:
             self._listen(0.05)
 
     def _kill(self, ranks: Collection[int]) -> None:
-        if fresh := set(ranks) - self.killed:
+        fresh = set(ranks) - self.killed
+        if fresh and time.monotonic() >= self._no_kill_before:
             self.killed |= fresh
             if self.answered.is_set():
                 self._notice(f"{sentence(name_ranks(fresh, 'was', 'were'))} killed, with all variables.")

@@ -1,0 +1,86 @@
+"""The one way from a run's records to its report, wherever those records came from."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nbdist.diagnosis import silent, torn_steps, verdict
+from nbdist.diagnosis.verdict import Failure
+from nbdist.records.outcome import Ending, Finding, Outcome, RankOutcome
+from nbdist.records.setting import Setting
+from nbdist.records.status import Cause
+from nbdist.records.steps import Steps
+from nbdist.records.summary import Summary
+from nbdist.records.words import name_ranks, sentence
+
+_ENDINGS: dict[Cause, Ending] = {"timeout": "timeout", "collective_timeout": "timeout", "interrupt": "interrupted"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The plain records of one cell, function or script."""
+
+    ranks: tuple[RankOutcome, ...]
+    failure: Failure | None = None
+    summaries: Mapping[int, Summary] = field(default_factory=dict)
+    steps: Mapping[int, Steps] = field(default_factory=dict)
+    masked: Collection[int] = ()  # raised, and then made a collective while cleaning up
+    killed: Collection[int] = ()  # by us
+    seconds: float = 0.0
+    started: float = 0.0
+    setting: Setting = Setting.CELL
+
+
+def outcome_of(run: Run) -> Outcome:
+    failure = run.failure
+    findings: list[Finding] = []
+    if failure:
+        findings += verdict.explain(_with_real_cause(failure, run.masked))
+        findings += torn_steps.explain(run.steps, failure.raised, run.setting)
+    findings += silent.explain(run.summaries)
+    if not failure:
+        findings += silent.straggler(run.summaries, run.seconds, run.setting)
+        return Outcome("ok", len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started)
+    status = _ENDINGS.get(failure.cause, "error")
+    aftermath = " ".join(
+        [*_how_it_stopped(run, failure), *(_what_lives_on(run.ranks) if run.setting.ranks_live_on else ())]
+    )
+    return Outcome(status, len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started, aftermath)
+
+
+def _with_real_cause(failure: Failure, masked: Collection[int]) -> Failure:
+    if failure.cause == "exception" and failure.crashed:
+        return dataclasses.replace(failure, cause="crash")
+    if failure.cause in ("refusal", "hang") and masked:  # their calls were only clean-up after the real fault
+        statuses = {rank: each for rank, each in failure.statuses.items() if rank not in masked}
+        return dataclasses.replace(failure, cause="exception", statuses=statuses)
+    return failure
+
+
+def _how_it_stopped(run: Run, failure: Failure) -> list[str]:
+    told = []
+    if failure.cause == "refusal" and not any(each.spoiled_groups for each in failure.evidence.values()):
+        told.append("No data was sent.")
+    released = [each.rank for each in run.ranks if each.state == "released"]
+    if released and failure.cause in ("exception", "crash"):
+        told.append(f"{sentence(name_ranks(released, 'was', 'were'))} waiting, and got released.")
+    if run.killed:
+        told.append(f"{sentence(name_ranks(run.killed))} did not stop and had to be killed.")
+    return told
+
+
+def _what_lives_on(ranks: Sequence[RankOutcome]) -> list[str]:
+    told = []
+    if busy := [each.rank for each in ranks if each.busy]:
+        told.append(f"{sentence(name_ranks(busy, 'has', 'have'))} not stopped yet, and the next cell will wait.")
+    dead = [each.rank for each in ranks if each.state == "dead"]
+    living = [each.rank for each in ranks if each.state != "dead"]
+    if not dead:
+        return [*told, "All ranks are alive and keep their variables."]
+    told.append(f"The variables of {name_ranks(dead)} are lost.")
+    if living:
+        keeps = name_ranks(living, "keeps its own and still answers", "keep their own and still answer")
+        told.append(f"{sentence(keeps)} --ranks cells and %dist_pull.")
+    return [*told, "%dist_reset starts a whole world again."]

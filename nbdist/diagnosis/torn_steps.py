@@ -1,0 +1,61 @@
+"""Whether a failure left ranks that share gradients on different optimizer steps, and how to mend that."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from nbdist.records.outcome import Finding
+from nbdist.records.setting import Setting
+from nbdist.records.steps import Steps
+from nbdist.records.words import name_ranks, rank_ranges, sentence
+
+
+def explain(steps: Mapping[int, Steps], raised: Collection[int], setting: Setting) -> list[Finding]:
+    """`steps` is from the ranks that have stopped. It matters only where they live on."""
+    groups = {each.peers for each in steps.values() if len(each.peers) > 1}
+    latest = {peers: max(steps[peer].finished for peer in peers if peer in steps) for peers in groups}
+    sharing = {rank: each for rank, each in steps.items() if each.peers in groups}
+    lagging = [rank for rank, each in sharing.items() if each.finished < latest[each.peers]]
+    # An optimizer that raises by itself usually does so before it changes anything.
+    cut = [rank for rank, each in sharing.items() if each.in_update and rank not in raised]
+    behind = sorted({*lagging, *cut})
+    if not behind or not setting.ranks_live_on:
+        return []
+    whole = sorted(rank for rank in sharing if rank not in behind)
+    told = []
+    if lagging:
+        first = steps[lagging[0]]
+        ahead = [rank for rank in sharing if rank not in lagging]
+        told.append(
+            f"{sentence(name_ranks(lagging))} finished {first.finished} of this cell's optimizer steps, "
+            f"and {name_ranks(ahead)} finished {latest[first.peers]}."
+        )
+    if cut:
+        told.append(
+            f"{sentence(name_ranks(cut, 'was', 'were'))} stopped inside `step`, so only some parameters may be updated."
+        )
+    one_behind = all(latest[steps[rank].peers] - steps[rank].finished == 1 for rank in behind)
+    hint = _remedy({rank: steps[rank] for rank in behind}, {rank: steps[rank] for rank in whole}, one_behind)
+    title = f"{sentence(name_ranks(behind, 'is', 'are'))} behind in the optimizer's steps"
+    return [Finding("torn_step", "warning", tuple(behind), " ".join(told), hint, title)]
+
+
+def _remedy(behind: Mapping[int, Steps], whole: Mapping[int, Steps], one_behind: bool) -> str:
+    everyone = [*whole.values(), *behind.values()]
+    optimizer = next((each.optimizer for each in everyone if each.optimizer), "optimizer")
+    model = next((each.model for each in everyone if each.model), "model")
+    if whole and all(each.sharing == "replicated" for each in everyone):
+        source = min(whole)
+        return (
+            f"Before you train on, copy rank {source}'s state to all, in a distributed cell: "
+            f"`state = [{model}.state_dict(), {optimizer}.state_dict()]; "
+            f"dist.broadcast_object_list(state, src={source}); "
+            f"{model}.load_state_dict(state[0]); {optimizer}.load_state_dict(state[1])`"
+        )
+    if one_behind and not any(each.in_update or each.in_backward for each in behind.values()):
+        ranks = rank_ranges(behind).replace(" ", "")
+        return (
+            f"The gradients of the missing step are still there. Before you train on, finish it in a `%%rank {ranks}` "
+            f"cell: any clipping that was not reached, and then `{optimizer}.step()`"
+        )
+    return "No rank holds a whole copy of one step. Load your last checkpoint before you train on."

@@ -9,15 +9,15 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from IPython.display import clear_output, display, publish_display_data
-
+from nbdist.log import logger
 from nbdist.notebook import clicks, tracebacks
+from nbdist.notebook.page import Page, TerminalPage
 from nbdist.notebook.session import Session
 from nbdist.records.messages import Displayed
-from nbdist.records.words import name_ranks
+from nbdist.records.output import Lines, OpenBar
 from nbdist.report import Report
+from nbdist.views import live
 from nbdist.world.console.terminal import Console, labelled
-from nbdist.world.console.transcript import Progress
 
 if TYPE_CHECKING:
     from nbdist.notebook.dashboard import Dashboard
@@ -28,52 +28,50 @@ _QUICK_SECONDS = 1.0  # a cell that ends sooner gets no dashboard
 
 
 class NotebookConsole(Console):
+    """Shows the log, one live area for the dashboard and the bars, and the report."""
+
     def __init__(self, shell: Any) -> None:
-        self._has_frontend = hasattr(shell, "kernel")  # not IPython in a terminal
-        self._bars: dict[int, str] = {}  # display ids, by rank
-        self._prefix = uuid.uuid4().hex
         self._shell = shell
+        self._has_frontend = hasattr(shell, "kernel")  # not IPython in a terminal
+        self._prefix = uuid.uuid4().hex
         self._dashboard: Dashboard | None = None
         self._offer: Inspector | None = None  # the button under the last failure
         self._widgets_work = True
-        self._about_to_clear = False  # the next output will replace all that the cell shows
 
-    def progress(self, update: Progress) -> None:
-        if not self._has_frontend:
-            return super().progress(update)
-        known = update.rank in self._bars
-        if update.text.strip():
-            display_id = self._bars.setdefault(update.rank, uuid.uuid4().hex)
-            text = labelled([update.rank], update.text).rstrip()
-            self._publish({"text/plain": text}, {}, display_id, known)
-        if update.final:
-            self._bars.pop(update.rank, None)
+    @property
+    def _page(self) -> Page:
+        return Page.of(self._shell) if self._has_frontend else TerminalPage()
+
+    def write(self, output: Lines) -> None:
+        stream = "stdout" if output.kind == "bar" else output.stream  # a notebook shows stderr in red
+        self._page.write(output.ranks, stream, labelled(output.ranks, "\n".join(output.lines)))
 
     def display(self, ranks: Sequence[int], shown: Displayed) -> None:
         data = dict(shown.data)
         if "text/plain" in data:
             data["text/plain"] = labelled(ranks, str(data["text/plain"])).rstrip("\n")
-        if data.keys() - {"text/plain"} and not shown.update and self._has_frontend:
-            self.say(f"[{name_ranks(ranks)}]\n")
         # Ranks that use one display id each get a display of their own.
         display_id = shown.display_id and f"{self._prefix}-{ranks[0]}-{shown.display_id}"
-        self._publish(data, shown.metadata, display_id, shown.update)
+        self._page.display(ranks, Displayed(data, shown.metadata, display_id, shown.update))
 
-    def clear(self, wait: bool) -> None:
-        self._bars.clear()
-        self._about_to_clear = wait
+    def clear(self, rank: int, wait: bool) -> None:
+        self._page.clear(rank, wait)
+
+    def redraw(self, bars: Sequence[OpenBar], ended: bool) -> None:
+        self._page.flush(everything=ended)
         if self._dashboard:
-            self._dashboard.on_page = False
-        clear_output(wait)
+            self._dashboard.bars = bars
+        elif bars and not self._can_show_widgets():
+            self._page.show_live(Displayed({"text/plain": live.bars_text(bars)}, {}))
+        else:
+            self._page.show_live()
 
     def watch(self, job: CellJob) -> None:
         if self._dashboard and self._dashboard.job is not job:
-            self._close_dashboard("")
+            self._close_dashboard()
         if not self._dashboard and (job.seconds > _QUICK_SECONDS or job.prompts) and self._can_show_widgets():
             self._open_dashboard(job)
         if self._dashboard:
-            if not (self._dashboard.on_page or self._about_to_clear):
-                self._dashboard.show()
             self._dashboard.tick()
 
     def ask(self, prompt: str, password: bool = False) -> str:
@@ -81,11 +79,14 @@ class NotebookConsole(Console):
         return self._dashboard.during_prompt(ask) if self._dashboard else ask()
 
     def finish(self, report: Report) -> None:
-        self._bars.clear()
-        self._about_to_clear = False
-        self._close_dashboard("" if report.findings else repr(report))
+        page, was_long = self._page, self._dashboard is not None
+        self._close_dashboard(report)
         if report.findings:
-            display(report)
+            page.conclude(Displayed(*self._shell.display_formatter.format(report)))
+        elif was_long:
+            page.conclude(Displayed({"text/plain": repr(report)}, {}))
+        else:
+            page.conclude(None)
         world = Session.of(self._shell).world
         if report.status != "ok" and world and world.console is self and self._can_show_widgets():
             self._offer_inspector()
@@ -94,13 +95,7 @@ class NotebookConsole(Console):
         return tracebacks.in_short(error, report.findings[0].title if report.findings else "")
 
     def _print(self, stream: str, text: str) -> None:
-        self._about_to_clear = False
-        super()._print(stream, text)
-
-    def _publish(self, data: dict[str, Any], metadata: dict[str, Any], display_id: str | None, update: bool) -> None:
-        self._about_to_clear &= update
-        transient = {"display_id": display_id} if display_id else None
-        publish_display_data(data, metadata, transient=transient, update=update)
+        self._page.write((), stream, text)
 
     def _can_show_widgets(self) -> bool:
         on_main = threading.current_thread() is threading.main_thread()
@@ -112,6 +107,7 @@ class NotebookConsole(Console):
         try:
             yield
         except Exception as error:
+            logger.warning("A widget could not be opened", exc_info=True)
             self._widgets_work = False
             self.notice(f"Going on without widgets ({type(error).__name__}: {error}).")
 
@@ -122,15 +118,16 @@ class NotebookConsole(Console):
             self._dashboard = Dashboard(self._shell.kernel, job)
             # For a cell that ends with no report.
             self._shell.events.register("post_run_cell", self._after_cell)
+            self._dashboard.open(self._page)
 
     def _after_cell(self, result: Any) -> None:
-        self._close_dashboard("")
+        self._close_dashboard()
 
-    def _close_dashboard(self, text: str) -> None:
+    def _close_dashboard(self, report: Report | None = None) -> None:
         dashboard, self._dashboard = self._dashboard, None
         if dashboard:
             self._shell.events.unregister("post_run_cell", self._after_cell)
-            dashboard.close(text)
+            dashboard.close(report)
 
     def _offer_inspector(self) -> None:
         with self._as_an_extra():

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from IPython.display import publish_display_data
-
 from nbdist.errors import UsageError
 from nbdist.notebook.clicks import Clicks, while_blocked
+from nbdist.notebook.page import Page
 from nbdist.records.frames import ThreadStack
+from nbdist.records.messages import Displayed
+from nbdist.records.output import OpenBar
 from nbdist.records.status import Status
 from nbdist.records.words import duration
-from nbdist.views import live
+from nbdist.report import Report
+from nbdist.views import live, markup
 from nbdist.views.compare.stacks import MAIN_THREAD, StackView
 from nbdist.views.widgets import Widget
 from nbdist.world.options import parse_duration
@@ -26,24 +29,31 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.25
 _DISMISSAL_SECONDS = 1.0
-_WITHOUT_WIDGETS = "The ranks are running. Interrupt the kernel to stop them."
+_WITHOUT_WIDGETS = (
+    "The cell was still running when this was written. Interrupting the kernel stops the ranks, "
+    "and nbdist.last_report() shows how the cell ended."
+)
 
 
 class Dashboard:
-    """All methods are for the main thread."""
+    """A widget for one job, and a static stand-in that the widget hides. All methods are for the main thread."""
 
     def __init__(self, kernel: Any, job: CellJob) -> None:
         self.job = job
-        self.on_page = False  # False again once the cell's output has been cleared
+        self.bars: Sequence[OpenBar] = ()
+        self._id = uuid.uuid4().hex
+        self._beats = itertools.count()  # makes each snapshot a change: a page that hears none says so
+        self._greetings = 0  # the controls come on once the page knows that it is heard
         self._widget = Widget("dashboard", self._snapshot(), self._obey)
         self._clicks = Clicks(kernel, self._widget.comm)
-        self._display_id = ""
+        self._page: Page | None = None
         self._drawn_at = time.monotonic()
         self._stacks: Future[dict[int, Status]] | None = None
 
-    def show(self) -> None:
-        self.on_page, self._display_id = True, uuid.uuid4().hex
-        publish_display_data(self._widget.bundle(_WITHOUT_WIDGETS), transient={"display_id": self._display_id})
+    def open(self, page: Page) -> None:
+        self._page = page
+        stand_in = {"text/plain": "", "text/html": markup.render("stand_in.html", dashboard=self._id)}
+        page.show_live(Displayed(self._widget.bundle(_WITHOUT_WIDGETS), {}), Displayed(stand_in, {}))
 
     def tick(self) -> None:
         self._clicks.deliver()
@@ -53,11 +63,14 @@ class Dashboard:
             self._drawn_at = time.monotonic()
             self._widget.snapshot = self._snapshot()
 
-    def close(self, text: str) -> None:
-        """`text` takes the widget's place, so that a saved notebook refers to no widget."""
+    def close(self, report: Report | None) -> None:
+        """Leaves nothing behind, so that a saved notebook refers to no widget."""
         self._clicks.close()
-        if self._display_id:
-            publish_display_data({"text/plain": text}, transient={"display_id": self._display_id}, update=True)
+        if self._page:
+            self._page.show_live()
+        if report:
+            # A page that was reloaded gets none of the cell's output, but may still hear the widget.
+            self._widget.send({"result": report._repr_html_()})
         self._widget.close()
 
     def during_prompt(self, ask: Callable[[], str]) -> str:
@@ -83,11 +96,19 @@ class Dashboard:
         return answer
 
     def _snapshot(self) -> dict[str, Any]:
-        return live.snapshot(self.job.live(), prompting=bool(self.job.prompts))
+        return {
+            **live.snapshot(self.job.live(), prompting=bool(self.job.prompts)),
+            "bars": live.bars_text(self.bars),
+            "id": self._id,
+            "beat": next(self._beats),
+            "greetings": self._greetings,
+        }
 
     def _obey(self, request: dict[str, Any]) -> None:
         self._drawn_at = 0.0
         match request:
+            case {"action": "hello"}:
+                self._greetings += 1
             case {"action": "interrupt"}:
                 self.job.interrupt()
             case {"action": "kill"}:
@@ -103,7 +124,9 @@ class Dashboard:
         except UsageError as refusal:
             self._widget.detail = {"problem": str(refusal)}
         else:
-            self.job.set_timeout(seconds and seconds + self.job.seconds * text.startswith("+"))
+            if seconds and text.startswith("+"):
+                seconds += self.job.seconds
+            self.job.set_timeout(seconds)
             self._widget.detail = {}
 
     def _show_stacks(self, statuses: dict[int, Status]) -> None:

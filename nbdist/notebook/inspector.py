@@ -12,6 +12,7 @@ from IPython.display import publish_display_data
 
 from nbdist.diagnosis.compare.shapes import merge
 from nbdist.errors import DistributedError, UsageError
+from nbdist.log import logger
 from nbdist.notebook import clicks
 from nbdist.notebook.session import Session
 from nbdist.records.asking import Probe
@@ -82,6 +83,7 @@ class Inspector:
 
         self._shell, self._question, self._id = shell, question, uuid.uuid4().hex
         self._answers = itertools.count()  # makes each a change, so that the page hears of it
+        self._answered: object = None  # the page's number for its latest request
         self._widget = Widget("inspector", self._snapshot(view), self._hear)
         publish_display_data(self._widget.bundle(""), transient={"display_id": self._id})
         if view:
@@ -104,7 +106,11 @@ class Inspector:
         clicks.between_cells(self._shell.kernel, lambda: self._obey(request))
 
     def _obey(self, request: dict[str, Any]) -> None:
-        answer = {}
+        number = request.get("number")
+        if number is not None and number == self._answered:  # a reminder: the answer is on its way, or was lost
+            self._widget.send_state()
+            return
+        self._answered, answer = number, {}
         try:
             world = Session.of(self._shell).running()
             # Waiting would hold the kernel, with no running cell to show why.
@@ -117,4 +123,7 @@ class Inspector:
                     answer = {"name": name, "html": self._question.values(world, name)._repr_html_()}
         except (UsageError, DistributedError, KeyboardInterrupt) as error:
             answer = {"problem": str(error) or "Interrupted."}
+        except Exception as error:
+            logger.warning("failed while answering the inspector", exc_info=True)
+            answer = {"problem": f"nbdist could not answer ({type(error).__name__}: {error})."}
         self._widget.detail = {**answer, "number": next(self._answers)}

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from nbdist.records.output import OpenBar
 from nbdist.records.status import Live, LiveRank
 from nbdist.records.words import byte_size, duration, grouped, name_ranks, rank_ranges
+from nbdist.views.marks import uncoloured
 from nbdist.views.report.tables import short_path
 from nbdist.views.report.text import printable
 
 _MOST_APART = 16  # with more ranks than this, those that do the same thing share a row
 _MOST_ROWS = 32
+_MOST_BAR_LINES = 16
+_WIDEST_BAR = 400
 
 
 def snapshot(live: Live, prompting: bool) -> dict[str, Any]:
@@ -20,7 +25,7 @@ def snapshot(live: Live, prompting: bool) -> dict[str, Any]:
         groups.sort(key=len)  # the odd ones out are the ones to look at
     left = f"{_clock(max(live.timeout - live.seconds, 0) + 0.999)} left" if live.timeout else ""
     return {
-        "phase": "Stopping" if live.stopping else "Paused" if prompting else "Running",
+        "phase": _phase(live, prompting),
         "clock": _clock(live.seconds),
         "timeout": duration(live.timeout).replace("min", "m").replace(" ", "") if live.timeout else "",
         "left": left,
@@ -29,9 +34,23 @@ def snapshot(live: Live, prompting: bool) -> dict[str, Any]:
     }
 
 
+def bars_text(bars: Sequence[OpenBar]) -> str:
+    """A line for each open bar, rank by rank."""
+    lines = [f"[rank {rank}] {line:.{_WIDEST_BAR}}" for rank, text in bars for line in uncoloured(text).splitlines()]
+    if len(lines) > _MOST_BAR_LINES:
+        lines[_MOST_BAR_LINES - 1 :] = [f"And {len(lines) - _MOST_BAR_LINES + 1} more lines."]
+    return printable("\n".join(lines))
+
+
+def _phase(live: Live, prompting: bool) -> str:
+    if live.stopping:
+        return "Stopping"
+    return "Paused" if prompting else "Running"
+
+
 def _row(same: list[LiveRank]) -> dict[str, str]:
     first, counts = same[0], sorted({each.collectives for each in same})
-    memory = max(each.memory for each in same) * (first.state != "dead")
+    memory = 0 if first.state == "dead" else max(each.memory for each in same)
     device = [each.device_memory for each in same if each.device_memory is not None]
     return {
         "rank": rank_ranges(each.rank for each in same),
@@ -40,7 +59,7 @@ def _row(same: list[LiveRank]) -> dict[str, str]:
         "place": printable(f"{short_path(first.frame.file)}, line {first.frame.line}") if first.frame else "",
         "source": printable(first.frame.source) if first.frame else "",
         "time": "" if first.state == "idle" else _clock(max(each.seconds for each in same)),
-        "collectives": f"{counts[0]:,}" + f"-{counts[-1]:,}" * (len(counts) > 1),
+        "collectives": f"{counts[0]:,}-{counts[-1]:,}" if len(counts) > 1 else f"{counts[0]:,}",
         "memory": byte_size(memory) if memory else "",
         "device": byte_size(max(device)) if device else "",
     }

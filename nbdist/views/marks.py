@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
+import re
 from collections.abc import Collection
 
 from nbdist.records.calls import Shape
@@ -23,6 +24,11 @@ _AT_FAULT = {
     "identity_mismatch": ("name",),
 }
 _MOST_DIMENSIONS = 64
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+
+
+def uncoloured(text: str) -> str:
+    return _COLOURS.sub("", text)
 
 
 def whole(text: str, marked: bool) -> Pieces:
@@ -40,8 +46,12 @@ def shape(own: Shape, among: Collection[Shape]) -> Pieces:
         odd = set(range(len(own))).difference(*(range(a, a + size) for a, _, size in common.get_matching_blocks()))
     pieces = ["["]
     for dim, size in enumerate(own):
-        pieces[-1] += ", " * (dim > 0) + ("" if dim in odd else str(size))
-        pieces += [str(size), ""] if dim in odd else []
+        if dim > 0:
+            pieces[-1] += ", "
+        if dim in odd:
+            pieces += [str(size), ""]
+        else:
+            pieces[-1] += str(size)
     return (*pieces[:-1], pieces[-1] + "]")
 
 
@@ -64,6 +74,6 @@ def _shapes(own: tuple[Shape, ...], among: Collection[tuple[Shape, ...]]) -> Pie
     pieces = [""]
     for place, each in enumerate(itertools.islice(own, 3)):
         first, *rest = shape(each, {other[place] for other in among if place < len(other)})
-        pieces[-1] += ", " * (place > 0) + first
+        pieces[-1] += f", {first}" if place > 0 else first
         pieces += rest
     return (*pieces[:-1], pieces[-1] + shapes_text(own, 3).removeprefix(shapes_text(own[:3])))

@@ -12,6 +12,7 @@ from typing import IO, Any
 from nbdist.errors import UsageError
 from nbdist.records import messages
 from nbdist.records.messages import Exited, Ready
+from nbdist.records.output import BarDrawn, PrintedBlock
 from nbdist.world.console.transcript import Transcript
 from nbdist.world.launch.process import Link
 
@@ -19,6 +20,8 @@ _GOODBYE_SECONDS = 3.0
 
 
 class RankSet:
+    """The links to a world's ranks, and the queues that their messages are sorted into."""
+
     def __init__(self, size: int, log_dir: str | None) -> None:
         self.size = size
         self.links: dict[int, Link] = {}
@@ -50,9 +53,17 @@ class RankSet:
         match message:
             case messages.Printed(stream, text):
                 self.transcripts[rank].write(stream, text)
+            case PrintedBlock(stream, text):
+                self.transcripts[rank].write(stream, text, "block")
+            case BarDrawn():
+                self.transcripts[rank].draw(message)
+            case messages.Displayed():
+                self.transcripts[rank].display(message)
+            case messages.Cleared(wait):
+                self.transcripts[rank].clear(wait)
             case messages.Relay():
                 self.send(message.receivers, message)
-            case messages.Displayed() | messages.Cleared() | messages.Notice():
+            case messages.Notice():
                 self.events.put((rank, message))
             case Ready() | Exited():
                 with self._changed:

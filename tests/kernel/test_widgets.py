@@ -148,7 +148,8 @@ def test_stacks_disturb_nothing_and_queued_cells_keep_their_order(page):
     assert page.printed == "abc"
     assert page.kernel.report()["status"] == "ok"
     assert page.widgets == {}
-    assert [list(output["data"]) for output in page.outputs] == [["text/plain"]]
+    *blanks, closing = [output["data"] for output in page.outputs]
+    assert blanks == [{"text/plain": ""}] * 2 and closing["text/plain"].startswith("Ranks 0-1 finished in")
 
 
 def test_kill_ends_a_rank_that_ignores_interrupts(page):

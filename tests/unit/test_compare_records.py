@@ -10,6 +10,7 @@ from nbdist.records.calls import Call
 from nbdist.records.diff import Survey, Tolerance, ValuePart
 from nbdist.records.frames import Frame, ThreadStack
 from nbdist.records.graph import Graph, Node
+from nbdist.records.output import Printout
 from nbdist.records.trace import History, Traced
 from nbdist.views.compare.diff import diff_view
 from nbdist.views.compare.diff_output import output_view
@@ -138,8 +139,8 @@ def test_a_large_tensor_travels_in_bounded_pieces_and_many_values_in_few_rows():
     assert "58 other values" in repr(diff_view("x", diff_values.settle(diff, {}, Tolerance()), 20))
 
 
-def outputs(*logs):
-    printed = {rank: [("stdout", line) for line in log] for rank, log in enumerate(logs)}
+def outputs(*logs, cut=False):
+    printed = {rank: Printout([("stdout", line) for line in log], cut) for rank, log in enumerate(logs)}
     return diff_output.compare(printed, diff_output.Leniency())
 
 
@@ -184,9 +185,10 @@ def test_each_ranks_own_loss_does_not_hide_a_later_parting():
 
 def test_streams_may_overtake_each_other_and_output_may_be_cut():
     both = [("stdout", "a"), ("stderr", "b")]
-    assert not diff_output.compare({0: both, 1: both[::-1]}, diff_output.Leniency()).forks
-    diff = outputs(["a", "[too much output; it goes on in x]", "z"], ["a", "b", "[too much output; it goes on in y]"])
+    assert not diff_output.compare({0: Printout(both), 1: Printout(both[::-1])}, diff_output.Leniency()).forks
+    diff = outputs(["a"], ["a", "b"], cut=True)
     assert diff.cut and not diff.forks
+    assert outputs(["[too much output; ", "a"], ["[too much output; ", "b"]).forks
 
 
 def chain(ops):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from nbdist.records.diff import Fork, OutputDiff, Version
+from nbdist.records.output import Printout
 from nbdist.records.words import grouped
 
-_CUT = "[too much output; "
 _MOST_SKIPPED = 200
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _DECIMAL = r"-?\d+\.\d+(?:[eE][-+]?\d+)?|-?\d+\.?[eE][-+]?\d+|-?\d+\.(?=[,\])]| +[-\d])"
@@ -76,14 +75,10 @@ class _Judge:
         return text.isdecimal() and len(text) < 12 and int(text) in (rank, self._leniency.pids.get(rank))
 
 
-def compare(printed: Mapping[int, Sequence[tuple[str, str]]], leniency: Leniency, context: int = 3) -> OutputDiff:
-    """`printed` has each rank's (stream, line) pairs. Streams go apart, since they overtake each other."""
-    kept = {
-        rank: list(itertools.takewhile(lambda item: not item[1].startswith(_CUT), lines))
-        for rank, lines in sorted(printed.items())
-        if lines
-    }
-    cut = [rank for rank in kept if len(kept[rank]) < len(printed[rank])]
+def compare(printed: Mapping[int, Printout], leniency: Leniency, context: int = 3) -> OutputDiff:
+    """Streams go apart, since they overtake each other."""
+    kept = {rank: each.lines for rank, each in sorted(printed.items()) if each.lines or each.cut}
+    cut = [rank for rank in kept if printed[rank].cut]
     forks: list[Fork] = []
     total = excused = 0
     for stream in ("stdout", "stderr") if len(kept) > 1 else ():

@@ -4,43 +4,29 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from nbdist.diagnosis.compare import diff_output, diff_values, graph, trace
 from nbdist.errors import UsageError
 from nbdist.notebook.magics.flags import Flags
 from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
-from nbdist.records import probes
-from nbdist.records.asking import Probe
-from nbdist.records.diff import Gap, Tolerance, ValueDiff
-from nbdist.records.messages import Done
-from nbdist.records.requests import Cell
-from nbdist.records.words import duration, grouped, name_ranks, sentence
-from nbdist.views.compare.diff import diff_view
-from nbdist.views.compare.diff_output import output_view
-from nbdist.views.compare.graph import graph_view
-from nbdist.views.compare.sheet import Sheet, clipped
+from nbdist.records.diff import Tolerance
 from nbdist.views.compare.stacks import failure_view
-from nbdist.views.compare.trace import trace_view
-from nbdist.world import cells, options
+from nbdist.world import options
+from nbdist.world.comparisons import PATIENCE_SECONDS, Comparison
 
-if TYPE_CHECKING:
-    from nbdist.world.coordinator import Coordinator
-
-_EVALUATION_SECONDS = 20.0
-_MOST_TRACED = 100_000  # calls, shared among the ranks
-_LEADING_FLAGS = re.compile(
-    r"""(?:\s*--(?:(?:ranks|atol|rtol|timeout|rows|ignore|context)[ =]\s*(?:\[.*?\]|'.*?'|".*?"|\S+)|[a-z]\S*))*"""
-)
+_FOR_VALUES = ("atol", "rtol", "grads", "timeout")
+_FOR_OUTPUT = ("exact", "ignore", "context")
 
 
 @magics_class
 class CompareMagics(Magics):
+    """Each reads its flags, and shows what a `Comparison` finds."""
+
     @line_magic
     @briefly
     def dist_stacks(self, line: str) -> None:
@@ -50,7 +36,7 @@ class CompareMagics(Magics):
         other threads, and ranks that were stuck in C or died.
         """
         Flags("%dist_stacks").read(line)
-        world = self._world()
+        world = Session.of(self.shell).running()
         if world.last_failure is None:
             print("No cell has failed on these ranks, so there are no stacks to show.")
         else:
@@ -68,15 +54,7 @@ class CompareMagics(Magics):
         --rows N       Show the latest N steps (30), or every one with --all.
         """
         flags = _flags("%dist_trace").read(line)
-        world = self._world()
-        replies = world.probe(probes.ReadHistory(_MOST_TRACED // world.size), ranks=flags.get("ranks"))
-        histories, notes = _answers(world, flags, replies, "Reading the history", needed=1)
-        if not all(history.whole for history in histories.values()):
-            notes.append(f"Older calls are forgotten: {max(len(h.calls) for h in histories.values()):,} are kept.")
-        if not world.options.check:
-            notes.append("Calls made under `--no-check` are not recorded.")
-        findings = world.last_failure.findings if world.last_failure else ()
-        display(trace_view(trace.line_up(histories, findings), histories, _most(flags, 30), notes))
+        display(self._comparison(flags).calls(_rows(flags, 30)))
 
     @line_magic
     @no_var_expand
@@ -100,23 +78,28 @@ class CompareMagics(Magics):
         --exact             Do not ignore rank numbers, devices, pids, addresses and times.
         --context N         Show N lines before and after (3).
         """
-        given, expression = _split(line)
-        flags = _flags("%dist_diff")
-        if re.search(r"(^|\s)--output\b", given):
-            flags.add_argument("--output", action="store_true")
-            flags.add_argument("--exact", action="store_true")
-            flags.add_argument("--ignore", action="append")
-            flags.add_argument("--context", type=count)
-            display(_compare_output(self._world(), flags.read(line)))
-            return
+        parser = _flags("%dist_diff")
+        for switch in ("--output", "--exact", "--grads"):
+            parser.add_argument(switch, action="store_true", default=None)
         for flag in ("--atol", "--rtol"):
-            flags.add_argument(flag, type=tolerance)
-        flags.add_argument("--grads", action="store_true")
-        flags.add_argument("--timeout")
-        chosen = flags.read(given)
+            parser.add_argument(flag, type=tolerance)
+        parser.add_argument("--timeout")
+        parser.add_argument("--ignore", action="append")
+        parser.add_argument("--context", type=count)
+        flags, expression = parser.read_before_expression(line)
+        if "output" in flags:
+            flags = parser.read(line)  # which refuses an expression
+            if misplaced := [name for name in _FOR_VALUES if name in flags]:
+                parser.error(f"--{misplaced[0]} is for an expression, and not for --output")
+            ignored = [_pattern(each) for each in flags.get("ignore", ())]
+            display(self._comparison(flags).output("exact" in flags, ignored, flags.get("context", 3)))
+            return
+        if misplaced := [name for name in _FOR_OUTPUT if name in flags]:
+            parser.error(f"--{misplaced[0]} needs --output")
         if not expression:
             raise UsageError("Give an expression to compare, as in `%dist_diff model`, or use `%dist_diff --output`.")
-        display(_compare_values(self._world(), expression, chosen))
+        allowed = Tolerance(flags.get("atol", 0.0), flags.get("rtol", 0.0))
+        display(self._comparison(flags).values(expression, allowed, "grads" in flags, _rows(flags, 20)))
 
     @line_magic
     @no_var_expand
@@ -131,17 +114,18 @@ class CompareMagics(Magics):
         --rows N       Show N nodes (40), or every one with --all.
         --timeout T    Limit the time that it may take (20s).
         """
-        given, expression = _split(line)
         parser = _flags("%dist_graph")
         parser.add_argument("--timeout")
-        flags = parser.read(given)
+        flags, expression = parser.read_before_expression(line)
         if not expression:
             raise UsageError("Give a tensor, as in `%dist_graph loss`.")
-        graphs, notes = _evaluate(self._world(), probes.ReadGraph, expression, flags, needed=1)
-        display(graph_view(expression, graph.merge(graphs), _most(flags, 40), notes))
+        display(self._comparison(flags).graphs(expression, _rows(flags, 40)))
 
-    def _world(self) -> Coordinator:
-        return Session.of(self.shell).running()
+    def _comparison(self, flags: Mapping[str, Any]) -> Comparison:
+        world = Session.of(self.shell).running()
+        ranks = options.parse_numbers(flags["ranks"]) if "ranks" in flags else None
+        timeout = options.override(world.options, {"timeout": flags.get("timeout", PATIENCE_SECONDS)}).timeout
+        return Comparison(world, ranks, timeout)
 
 
 # argparse quotes the names of these two in its refusals.
@@ -167,112 +151,12 @@ def _flags(magic: str) -> Flags:
     return flags
 
 
-def _most(flags: Mapping[str, Any], default: int) -> int | None:
+def _rows(flags: Mapping[str, Any], default: int) -> int | None:
     return None if flags["all"] else max(flags.get("rows", default), 1)
 
 
-def _split(line: str) -> tuple[str, str]:
-    """The flags, and the expression exactly as it was typed."""
-    match = _LEADING_FLAGS.match(line)
-    assert match
-    expression = line[match.end() :].strip()
-    # Python would read `model --all` as a subtraction.
-    if late := re.search(r"\s(--(?:all|grads|atol|rtol|ranks|rows|timeout))\b[^'\"]*$", expression):
-        raise UsageError(f"Put {late.group(1)} before the expression.")
-    return match.group(), expression
-
-
-def _answers(
-    world: Coordinator,
-    flags: Mapping[str, Any],
-    replies: Mapping[int, Done],
-    subject: str,
-    needed: int,
-    limit: float = 0,
-) -> tuple[dict[int, Any], list[str]]:
-    """The values that came, and why others did not. With fewer than `needed`, that is an error."""
-
-    def trouble(rank: int) -> str:
-        done = replies.get(rank)
-        if done and done.exception:
-            message = clipped(done.exception.message.strip().partition("\n")[0], 240).rstrip(".")
-            return f"failed on {{}}: {done.exception.type}: {message}"
-        return f"did not finish in {duration(limit)} on {{}}. --timeout allows more" if limit else "was stopped on {}"
-
-    values = {rank: done.value for rank, done in replies.items() if done.state == "ok"}
-    unanswered = set(_asked(world, flags)) - set(values)
-    dead = unanswered & set(world.rank_set.dead)
-    others = grouped(sorted(unanswered - dead), trouble)
-    notes = [f"{subject} {text.replace('{}', name_ranks(ranks), 1)}." for text, ranks in others.items()][:4]
-    notes += [f"{sentence(name_ranks(dead, 'is', 'are'))} dead, and left out."] if dead else []
-    if len(values) < needed:
-        raise UsageError(" ".join(notes) or "There is only one rank, and so nothing to compare it with.")
-    return values, notes
-
-
-def _asked(world: Coordinator, flags: Mapping[str, Any]) -> Collection[int]:
-    return options.parse_numbers(flags["ranks"]) if "ranks" in flags else range(world.size)
-
-
-def _evaluate(
-    world: Coordinator, ask: Callable[[Cell], Probe[Any]], expression: str, flags: Mapping[str, Any], needed: int
-) -> tuple[dict[int, Any], list[str]]:
+def _pattern(text: str) -> re.Pattern[str]:
     try:
-        prepared = cells.prepare_expression(expression)
-    except UsageError as error:
-        raise UsageError(str(error).partition("\n")[0]) from None  # the rest is about cells
-    limit = options.override(world.options, {"timeout": flags.get("timeout", _EVALUATION_SECONDS)}).timeout
-    replies = world.probe(ask(prepared.cell), ranks=flags.get("ranks"), timeout=limit, uses=prepared.usage)
-    # Asking anything more would wait for a rank that is still busy.
-    needed = world.size + 1 if world.job else needed
-    return _answers(world, flags, replies, f"`{clipped(expression, 80)}`", needed, limit or 0)
-
-
-def _compare_values(world: Coordinator, expression: str, flags: Mapping[str, Any]) -> Sheet:
-    allowed = Tolerance(flags.get("atol", 0.0), flags.get("rtol", 0.0))
-    try:
-        ranks, notes = _evaluate(
-            world, lambda cell: probes.HoldValue(cell, flags["grads"]), expression, flags, needed=2
-        )
-        diff = _measured(world, diff_values.by_digest(_from_each(world, ranks, probes.SurveyValue())), allowed)
-    finally:
-        if world.job is None and world.rank_set.alive:
-            world.probe(probes.ReleaseValue())
-    return diff_view(expression, diff, _most(flags, 20), notes)
-
-
-def _measured(world: Coordinator, diff: ValueDiff, allowed: Tolerance) -> ValueDiff:
-    """The kernel only passes pieces on: it holds one at a time, and computes nothing with torch."""
-    gaps: dict[tuple[str, int], list[Gap]] = {}
-    for comparison in diff_values.comparisons(diff):
-        parcel = _from_each(world, [comparison.reference], probes.ExportPieces(tuple(comparison.pieces)))[
-            comparison.reference
-        ]
-        for rank, found in _from_each(
-            world, comparison.others, probes.MeasurePieces(tuple(comparison.pieces), parcel, allowed)
-        ).items():
-            for piece, gap in zip(comparison.pieces, found, strict=True):
-                gaps.setdefault((piece.path, rank), []).append(gap)
-    return diff_values.settle(diff, gaps, allowed)
-
-
-def _from_each(world: Coordinator, ranks: Collection[int], probe: Probe[Any]) -> dict[int, Any]:
-    chosen = tuple(ranks)
-    replies = world.probe(probe, ranks=chosen)
-    return _answers(world, {"ranks": chosen}, replies, "The comparison", len(chosen))[0]
-
-
-def _compare_output(world: Coordinator, flags: Mapping[str, Any]) -> Sheet:
-    try:
-        patterns = tuple(map(re.compile, flags.get("ignore", ())))
+        return re.compile(text)
     except re.error as error:
         raise UsageError(f"--ignore needs a regular expression: {error}.") from None
-    asked = _asked(world, flags)
-    if unknown := [rank for rank in asked if rank >= world.size]:
-        raise UsageError(f"There is no rank {unknown[0]}: the world has {name_ranks(range(world.size))}.")
-    transcripts = {rank: world.rank_set.transcripts[rank] for rank in world.last_ranks if rank in asked}
-    printed = {rank: list(zip(each.streams, each.lines, strict=False)) for rank, each in transcripts.items()}
-    leniency = diff_output.Leniency(
-        flags["exact"], patterns, {rank: world.rank_set.ready[rank].pid for rank in printed}
-    )
-    return output_view(diff_output.compare(printed, leniency, flags.get("context", 3)))

@@ -15,11 +15,11 @@ from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
 from nbdist.world.options import parse_duration
 
-_FLAG = re.compile(r"(?:^|\s)--(?:timeout\s+\S+|[a-z]\S*)")
-
 
 @magics_class
 class ShapeMagics(Magics):
+    """Opens the inspector, or shows its static form."""
+
     @line_magic
     @no_var_expand
     @briefly
@@ -40,8 +40,8 @@ class ShapeMagics(Magics):
         flags.add_argument("--differences", action="store_true")
         flags.add_argument("--values", action="store_true")
         flags.add_argument("--timeout", default=PATIENCE_SECONDS)
-        given = "".join(match.group() for match in _FLAG.finditer(line))
-        options, expressions = flags.read(given), split_expressions(_FLAG.sub(" ", line))
+        options, rest = flags.read_among_expressions(line)
+        expressions = split_expressions(rest)
         if options["values"] and not expressions:
             raise UsageError("Name a tensor, as in `%dist_shapes --values loss`.")
         question = Question(expressions, options["differences"], parse_duration(options["timeout"]))

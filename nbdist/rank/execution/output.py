@@ -11,29 +11,36 @@ import contextlib
 import ctypes
 import fcntl
 import io
+import logging
 import os
 import sys
 import termios
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+from nbdist.log import logged
 from nbdist.rank import torch_private
-from nbdist.rank.imports import when_imported
+from nbdist.rank.execution.bars import Bars
 from nbdist.records.messages import Printed
+from nbdist.records.output import BarDrawn, PrintedBlock
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
 _CHUNK = 1 << 16
 _DRAIN_SECONDS = 0.05
+_FEWEST_BREAKS = 2  # in one write, for it to count as a table
 _libc = ctypes.CDLL(None)
+
+_Send = Callable[[Printed | PrintedBlock | BarDrawn], None]
 
 
 class _Stream(io.TextIOBase):
     encoding, errors, line_buffering, mode = "utf-8", "replace", True, "w"
 
-    def __init__(self, name: str, descriptor: int, send: Callable[[Printed], None]) -> None:
+    def __init__(self, name: str, descriptor: int, send: _Send) -> None:
         self.name, self._descriptor, self._send = name, descriptor, send
         self._pid = os.getpid()
         self._unsent: dict[int, str] = {}  # by thread, so that threads do not mix within a line
@@ -45,7 +52,7 @@ class _Stream(io.TextIOBase):
         thread = threading.get_ident()
         unsent = self._unsent.pop(thread, "") + text
         if "\n" in text or "\r" in text or len(unsent) > _CHUNK:
-            self._emit(unsent)
+            self._emit(unsent, len(unsent) <= _CHUNK and _is_block(text, sys._getframe().f_back))
         elif unsent:
             self._unsent[thread] = unsent
         return len(text)
@@ -53,12 +60,13 @@ class _Stream(io.TextIOBase):
     def flush(self) -> None:
         self._emit(self._unsent.pop(threading.get_ident(), ""))
 
-    def _emit(self, text: str) -> None:
+    def _emit(self, text: str, is_block: bool = False) -> None:
+        message = PrintedBlock if is_block else Printed
         for start in range(0, len(text), _CHUNK):
             chunk = text[start : start + _CHUNK].encode(errors="backslashreplace")
             with contextlib.suppress(OSError):
                 if os.getpid() == self._pid:
-                    self._send(Printed(self.name, chunk.decode()))
+                    self._send(message(self.name, chunk.decode()))
                 else:
                     os.write(self._descriptor, chunk)
 
@@ -76,7 +84,9 @@ class _Stream(io.TextIOBase):
 
 
 class Output:
-    def __init__(self, stdout: int, stderr: int, send: Callable[[Printed], None]) -> None:
+    """Points this process's streams and progress bars at the kernel."""
+
+    def __init__(self, stdout: int, stderr: int, send: _Send) -> None:
         self._pipes = {1: stdout, 2: stderr}
         for pipe in self._pipes.values():
             os.set_inheritable(pipe, False)
@@ -90,8 +100,7 @@ class Output:
             setattr(sys, name, stream)
         with contextlib.suppress(ValueError):
             _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, 1, 4096)  # _IOLBF
-        when_imported("tqdm.std", _adapt_tqdm)
-        when_imported("tqdm.notebook", _make_tqdm_textual)
+        Bars(send)
 
     def repair(self) -> None:
         """Undo a cell's closing of a stream. One that it replaced on purpose stays."""
@@ -104,8 +113,9 @@ class Output:
 
     def flush(self) -> None:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *self._streams.values()):
-            with contextlib.suppress(Exception):
-                stream.flush()  # type: ignore[union-attr]
+            if stream is not None:
+                with logged("flushing a stream"):
+                    stream.flush()
         _libc.fflush(None)
 
     def let_pipes_drain(self) -> None:
@@ -121,23 +131,14 @@ class Output:
             os.dup2(pipe, descriptor)
 
 
-def _adapt_tqdm(module: Any) -> None:
-    module.tqdm.set_lock(threading.RLock())  # a kernel thread may have held the old one at the fork
-    module.tqdm._instances.clear()
-    module.tqdm.moveto = lambda self, lines: None  # nested bars share the rank's one line
-
-
-def _make_tqdm_textual(module: Any) -> None:
-    """`tqdm.auto` in the kernel chose the widget bar, which a rank cannot show."""
-    bar = module.tqdm_notebook
-    for name in ("status_printer", "display", "colour", "__iter__", "update", "close", "clear", "reset"):
-        if name in vars(bar):
-            delattr(bar, name)
-
-    def __init__(self: Any, *args: Any, display: bool = True, **kwargs: Any) -> None:
-        super(bar, self).__init__(*args, **{**kwargs, "disable": bool(kwargs.get("disable"))})
-
-    bar.__init__ = __init__
+def _is_block(text: str, writer: FrameType | None) -> bool:
+    """A table, or a warning from `warnings` or `logging`."""
+    if text.count("\n") >= _FEWEST_BREAKS:
+        return True
+    module = writer.f_globals.get("__name__") if writer else None
+    if writer and module == "logging":
+        return getattr(writer.f_locals.get("record"), "levelno", 0) >= logging.WARNING
+    return module in ("warnings", "_py_warnings")
 
 
 torch_private.hide_from_dynamo(_Stream.write, _Stream.flush)

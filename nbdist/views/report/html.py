@@ -12,7 +12,6 @@ from nbdist.records.words import grouped, rank_ranges
 from nbdist.views import marks, markup
 from nbdist.views.report import tables, text, timeline, wait_graph
 
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _OUTPUT_IN_NOTEBOOK = 1200  # characters for each rank: the cell has shown the rest already
 _MOST_FRAMES = 40
 
@@ -53,12 +52,19 @@ def _ranks(same: list[RankOutcome]) -> str:
 
 def _place(rank: RankOutcome) -> tuple[str, str, int, Frame | None]:
     frame = innermost_user_frame(rank.stack)
-    detail = rank.death or (rank.exception.type if rank.exception else "not stopped yet" * rank.busy)
-    return rank.state, detail, rank.collectives, frame and Frame(frame.file, frame.line, "", frame.source)
+    return rank.state, _detail(rank), rank.collectives, frame and Frame(frame.file, frame.line, "", frame.source)
+
+
+def _detail(rank: RankOutcome) -> str:
+    if rank.death:
+        return rank.death
+    if rank.exception:
+        return rank.exception.type
+    return "not stopped yet" if rank.busy else ""
 
 
 def _excerpt(output: str, whole: bool) -> str:
-    output = _COLOURS.sub("", output)
+    output = marks.uncoloured(output)
     return output if whole or len(output) <= _OUTPUT_IN_NOTEBOOK else "[...]\n" + output[-_OUTPUT_IN_NOTEBOOK:]
 
 
@@ -68,7 +74,8 @@ def _shown_frames(stack: Stack) -> list[Frame | Stack | int]:
     for item, repeats in itertools.groupby(tables.folded(stack)):
         count = len(list(repeats))
         items.append(item if isinstance(item, Frame) else item[-_MOST_FRAMES:])
-        items += [count - 1] * (count > 1)
+        if count > 1:
+            items.append(count - 1)
     half = _MOST_FRAMES // 2
     return items if len(items) <= _MOST_FRAMES else [*items[:half], len(items) - 2 * half, *items[-half:]]
 

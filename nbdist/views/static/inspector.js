@@ -2,6 +2,9 @@ const PAGE = 200; // rows in the document at a time: a model may have tens of th
 const OPEN_AT_FIRST = 24;
 const SORTABLE = ["name", "elements", "bytes"];
 const AMOUNTS = ["elements", "bytes"];
+const REMINDERS_MS = [3000, 10000]; // a request may be lost, and the kernel answers each only once
+const SLOW = "No answer yet. The kernel may be busy with a cell, and will answer after it.";
+const UNANSWERED = "The kernel has not answered. If it is busy, the answer will still come. If it was restarted, run the cells again.";
 
 function buildTree(snapshot) {
   const layouts = snapshot.layouts.map((layout) => ({ ...layout, text: layout.lines.flat().map((cell) => cell.join("")).join(" ") }));
@@ -58,9 +61,20 @@ function render({ model, el }) {
   const table = h("table");
   const foot = h("div");
   const problem = h("p", { class: "problem", role: "alert" });
-  const ask = (request) => {
+  let timers = [];
+  const stopWaiting = () => timers.splice(0).forEach(clearTimeout);
+  const ask = (content) => {
+    const numbered = { ...content, number: Math.random() };
+    const remind = (last) => {
+      setText(status, last ? "" : SLOW);
+      setText(problem, last ? UNANSWERED : "");
+      request(model, numbered);
+    };
+    stopWaiting();
+    timers = REMINDERS_MS.map((delay) => setTimeout(remind, delay, delay === REMINDERS_MS.at(-1)));
+    setText(problem, "");
     setText(status, "Asking the ranks…");
-    model.send(request);
+    request(model, numbered);
   };
   const change = (changes) => {
     Object.assign(view, { most: PAGE }, changes);
@@ -165,6 +179,7 @@ function render({ model, el }) {
       draw();
     },
     detail(answer) {
+      stopWaiting();
       setText(status, "");
       setText(problem, answer.problem ?? "");
       values = answer;

@@ -29,3 +29,12 @@ function follow(model, handlers) {
   }
   return () => entries.forEach(([event, update]) => model.off(event, update));
 }
+
+// Sending throws once the kernel has been restarted. Both widgets go by the lack of an answer instead.
+function request(model, content) {
+  try {
+    model.send(content);
+  } catch (error) {
+    console.warn("nbdist: the kernel cannot be reached", error);
+  }
+}

@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbdist.records import messages
+from nbdist.records.output import Lines, Shown, Wiped
 from nbdist.world.console.debugger import Debugger
+from nbdist.world.console.merging import Merger
 from nbdist.world.console.terminal import Console
-from nbdist.world.console.transcript import Lines, Progress
 from nbdist.world.rank_set import RankSet
 from nbdist.world.supervise.cell_job import CellJob
 from nbdist.world.supervise.job import Job
 
 _TICK_SECONDS = 0.05
+_DRAW_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -35,10 +37,14 @@ def on_interrupt(handler: Callable[..., Any]) -> Iterator[None]:
 
 
 class Driver:
+    """Takes what the ranks have sent for the user, and hands it to a console."""
+
     def __init__(self, rank_set: RankSet, console: Console) -> None:
         self._rank_set, self.console = rank_set, console
         self._noticed: set[str] = set()
-        self._flushed_at = 0.0
+        self._merger = Merger()
+        self._job: Job | None = None
+        self._drawn_at = 0.0
         self._unflushed = False
 
     def drive(self, job: Job, until: threading.Event, first_rank: int | None = None) -> None:
@@ -49,7 +55,8 @@ class Driver:
 
         def ask(prompt: str, password: bool) -> str:
             for transcript in self._rank_set.transcripts:
-                transcript.flush()
+                transcript.end_lines()
+            self.show_events(0, everything=True)
             pump(0)
             self.console.flush()
             with on_interrupt(signal.default_int_handler):
@@ -58,6 +65,8 @@ class Driver:
         debugger = Debugger(job, self.console, ask, pump)
         debugger.selected = first_rank
         self._noticed.clear()
+        self._merger.forget()
+        self._job = job
         try:
             while not until.is_set():
                 pump(_TICK_SECONDS)
@@ -66,35 +75,50 @@ class Driver:
         except BaseException:
             job.interrupt()  # nobody is watching it any more
             raise
+        finally:
+            self._job = None
         self.show_events(0, everything=True)
 
     def show_events(self, wait: float, everything: bool = False) -> None:
+        is_due = everything or time.monotonic() - self._drawn_at > _DRAW_SECONDS
+        for transcript in self._rank_set.transcripts if is_due else ():
+            transcript.release(everything)
         with contextlib.suppress(queue.Empty):
-            self._show(self._rank_set.events.get(timeout=wait) if wait else None)
+            self._take(self._rank_set.events.get(timeout=wait) if wait else None)
             deadline = time.monotonic() + _TICK_SECONDS
             for _ in range(self._rank_set.events.qsize()):
-                self._show(self._rank_set.events.get_nowait())
+                self._take(self._rank_set.events.get_nowait())
                 if not everything and time.monotonic() > deadline:
                     break
-        if everything or time.monotonic() - self._flushed_at > 0.1:
-            self._flushed_at = time.monotonic()
-            for transcript in self._rank_set.transcripts:
-                transcript.draw_progress()
+        self._show_ready(everything)
+        if is_due:
+            transcripts = self._rank_set.transcripts if self._job else ()
+            self.console.redraw([bar for each in transcripts for bar in each.open_bars()], ended=not self._job)
             if self._unflushed:
                 self._unflushed = False
                 self.console.flush()
+            self._drawn_at = time.monotonic()
 
-    def _show(self, event: Any) -> None:
-        self._unflushed |= event is not None
+    def _take(self, event: Any) -> None:
         match event:
-            case Lines():
-                self.console.write(event)
-            case Progress():
-                self.console.progress(event)
-            case (rank, messages.Displayed() as shown):
-                self.console.display([rank], shown)
-            case (_, messages.Cleared(wait)):
-                self.console.clear(wait)
+            case Lines() | Shown() | Wiped():
+                self._merger.add(event)
+                self._show_ready()
             case (_, messages.Notice(text)) if text not in self._noticed:
                 self._noticed.add(text)
+                self._show_ready(everything=True)
                 self.console.notice(text)
+                self._unflushed = True
+
+    def _show_ready(self, everything: bool = False) -> None:
+        job = self._job
+        awaited = job.ranks if job and not (everything or job.prompts) else ()
+        for event in self._merger.ready(awaited):
+            self._unflushed = True
+            match event:
+                case Lines():
+                    self.console.write(event)
+                case Shown(ranks, display):
+                    self.console.display(ranks, display)
+                case Wiped((rank,), wait):
+                    self.console.clear(rank, wait)

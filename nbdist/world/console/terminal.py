@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbdist.records.messages import Displayed
+from nbdist.records.output import Lines, OpenBar
 from nbdist.records.words import name_ranks
 from nbdist.report import Report
-from nbdist.world.console.transcript import Lines, Progress
 
 if TYPE_CHECKING:
     from nbdist.world.supervise.cell_job import CellJob
@@ -21,21 +21,26 @@ def labelled(ranks: Sequence[int], text: str) -> str:
     return "".join(f"{label} {line}\n" for line in text.split("\n"))
 
 
+def write_text(stream: str, text: str) -> None:
+    file = getattr(sys, stream)
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 class Console:
-    """All of its methods are called on the thread that called the world."""
+    """A world's output as plain text. All of its methods are called on the thread that called the world."""
 
     def write(self, output: Lines) -> None:
-        self._print(output.stream, labelled([output.rank], "\n".join(output.lines)))
+        self._print(output.stream, labelled(output.ranks, "\n".join(output.lines)))
 
-    def progress(self, update: Progress) -> None:
-        if update.final and update.text.strip():
-            self._print("stderr", labelled([update.rank], update.text))
+    def redraw(self, bars: Sequence[OpenBar], ended: bool) -> None:
+        """Called several times a second during a request, and once when it has `ended`."""
 
     def display(self, ranks: Sequence[int], shown: Displayed) -> None:
         self._print("stdout", labelled(ranks, str(shown.data.get("text/plain", ""))))
 
-    def clear(self, wait: bool) -> None:
-        pass
+    def clear(self, rank: int, wait: bool) -> None:
+        """A log keeps what a rank has cleared."""
 
     def notice(self, text: str) -> None:
         self._print("stderr", f"nbdist: {text}\n")
@@ -64,9 +69,7 @@ class Console:
         return error
 
     def _print(self, stream: str, text: str) -> None:
-        file = getattr(sys, stream)
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        write_text(stream, text)
 
     def flush(self) -> None:
         sys.stdout.flush()

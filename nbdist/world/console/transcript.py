@@ -1,98 +1,126 @@
-"""Ranks' printed output, cut into whole lines and kept within bounds."""
+"""A rank's output as it arrives: whole lines, open bars and displays, each kept within bounds."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import IO
 
+from nbdist.records.messages import Displayed
+from nbdist.records.output import BarDrawn, Lines, LinesKind, OpenBar, OutputEvent, Printout
 from nbdist.records.words import byte_size
+from nbdist.world.console.displays import Displays
+from nbdist.world.console.overflow import Allowance, Spill
 
 SHOWN_PER_CELL = 1_000_000  # characters, shared among the ranks
 SHOWN_PER_SECOND = 2_000  # more for each rank as a cell goes on, so that a steady log is never cut
 TAIL = 8_000
 LONGEST_LINE = 20_000
-MOST_SPILLED = 2_000_000_000
+_MOST_BARS = 20
+_LABEL = 10  # characters
+_BLOCK_SECONDS = 0.2  # `print` writes a table's last newline apart, and has this long to do so
 _CURSOR_MOVES = re.compile(r"\x1b\[\??\d*[ABKhl]")
-
-
-@dataclass(frozen=True)
-class Lines:
-    rank: int
-    stream: str
-    lines: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A line that redraws itself with carriage returns."""
-
-    rank: int
-    text: str
-    final: bool = False
+_TERMINAL_MODES = re.compile(r"\x1b\[\?\d+[hl]")  # such as hiding the cursor
 
 
 class Transcript:
-    """One rank's output."""
+    """One rank's output. Any thread may call its methods."""
 
-    def __init__(self, rank: int, world_size: int, emit: Callable[[object], None], log: IO[str] | None) -> None:
-        self._rank, self._emit, self._log = rank, emit, log
-        self._allowance = max(SHOWN_PER_CELL // world_size, 4 * TAIL)
+    def __init__(self, rank: int, world_size: int, emit: Callable[[OutputEvent], None], log: IO[str] | None) -> None:
+        self._rank, self._world_size, self._log = rank, world_size, log
         self._lock = threading.Lock()
+        self._displays = Displays(rank, world_size, emit)
         self._partial = {"stdout": "", "stderr": ""}
-        self._redrawing = {"stdout": False, "stderr": False}
-        self._drawn_at, self._undrawn = 0.0, ""
-        self._spill: IO[str] | None = None
-        self._cut, self._tail = 0, ""
+        self._bars: dict[str, BarDrawn] = {}  # a line that redraws itself with carriage returns has its stream's name
+        self._block: Lines | None = None  # whose last line is still partial
+        self._block_at = 0.0
+        self._spill: Spill | None = None  # while printed text is being cut
+        self._tail = ""
         self.begin_cell()
 
     def begin_cell(self) -> None:
         with self._lock:
-            self.lines: list[str] = []  # what the cell has shown
-            self.streams: list[str] = []  # of each line
-            self._shown, self._started = 0, time.monotonic()
+            self._lines: list[tuple[str, str]] = []  # what the cell has shown, each line with its stream
+            self._cut_at: int | None = None
+            self._characters = Allowance(max(SHOWN_PER_CELL // self._world_size, 4 * TAIL), SHOWN_PER_SECOND)
+            self._displays.begin_cell()
 
-    def write(self, stream: str, text: str) -> None:
+    def write(self, stream: str, text: str, kind: LinesKind = "log") -> None:
         with self._lock:
-            if self._log:
-                with contextlib.suppress(OSError, ValueError):
-                    self._log.write(text)
-                    self._log.flush()
-            if self._cut:
+            self._write_log(text)
+            if self._spill:
                 self._set_aside(text)
                 return
-            *whole, rest = (self._partial[stream] + text).split("\n")
-            lines = [line for piece in whole for line in self._complete(stream, piece)]
-            if "\r" in rest.removesuffix("\r") or (rest.endswith("\r") and not whole):
-                rest = self._redraw(stream, rest)
-            while len(rest) > LONGEST_LINE:
-                lines.append(rest[:LONGEST_LINE])
-                rest = rest[LONGEST_LINE:]
-            self._partial[stream] = rest
-            self._show(stream, lines)
+            lines = self._take_lines(stream, _TERMINAL_MODES.sub("", text))
+            if self._block and (stream, text) == (self._block.stream, "\n"):
+                lines, kind, self._block = [*self._block.lines, *lines], "block", None
+            self._release_block()
+            if kind == "block" and self._partial[stream]:
+                self._block, self._block_at = Lines((self._rank,), stream, tuple(lines)), time.monotonic()
+            else:
+                self._show(stream, lines, kind)
 
-    def draw_progress(self) -> None:
-        """Show a redraw that came too soon after the one before."""
+    def draw(self, bar: BarDrawn) -> None:
         with self._lock:
-            self._draw(self._undrawn)
+            if not bar.closed:
+                self._bars[bar.key] = bar
+                if len(self._bars) > _MOST_BARS:  # the outer ones stay
+                    self._bars.pop(list(self._bars)[-2])
+            elif self._bars.pop(bar.key, None):  # one that an earlier cell left open has had its last drawing
+                self._leave(bar)
+
+    def display(self, display: Displayed) -> None:
+        with self._lock:
+            self._release_block()
+            self._displays.add(display)
+
+    def clear(self, wait: bool) -> None:
+        with self._lock:
+            self._release_block()
+            self._displays.clear(wait)
+
+    def open_bars(self) -> list[OpenBar]:
+        with self._lock:
+            return [OpenBar(self._rank, bar.text) for bar in self._bars.values() if bar.text.strip()]
+
+    def release(self, everything: bool = False) -> None:
+        """Pass on what has been held for the user's thread, which calls this when it is ready for more."""
+        with self._lock:
+            if everything or time.monotonic() - self._block_at > _BLOCK_SECONDS:
+                self._release_block()
+            self._displays.release(everything)
+
+    def end_lines(self) -> None:
+        """Before a prompt."""
+        with self._lock:
+            self._release_block()
+            for stream in self._partial:
+                if self._partial[stream]:
+                    self._show(stream, self._take_lines(stream, "\n"))
+            if self._spill:
+                self._end_cut(self._spill)
 
     def flush(self) -> None:
-        """At a cell's end, or before a prompt."""
+        """At a cell's end."""
+        self.end_lines()
         with self._lock:
-            for stream, rest in self._partial.items():
-                self._partial[stream] = ""
-                self._show(stream, self._complete(stream, rest) if rest else [])
-            if self._cut:
-                self._end_cut()
+            bars, self._bars = self._bars, {}
+            for bar in bars.values():
+                self._leave(bar)
+            if self._spill:
+                self._end_cut(self._spill)
+
+    def printout(self) -> Printout:
+        """Up to where the output was first cut."""
+        with self._lock:
+            return Printout(tuple(self._lines[: self._cut_at]), cut=self._cut_at is not None)
 
     def excerpt(self) -> str:
-        text = "\n".join(self.lines)
+        with self._lock:
+            text = "\n".join(line for _, line in self._lines)
         return text if len(text) <= 2 * TAIL else f"{text[:TAIL]}\n[...]\n{text[-TAIL:]}"
 
     def close(self) -> None:
@@ -101,73 +129,88 @@ class Transcript:
             with contextlib.suppress(OSError):
                 self._log.close()
 
-    def _complete(self, stream: str, piece: str) -> list[str]:
-        piece = piece.removesuffix("\r")
-        if "\r" in piece or self._redrawing[stream]:
-            piece = _last_drawing(piece)
-            if self._redrawing[stream]:
-                self._redrawing[stream], self._undrawn = False, ""
-                self._emit(Progress(self._rank, piece[:1000], final=True))
-                return []
-        return [piece[start : start + LONGEST_LINE] for start in range(0, len(piece) or 1, LONGEST_LINE)]
+    def _write_log(self, text: str) -> None:
+        if self._log:
+            with contextlib.suppress(OSError, ValueError):
+                self._log.write(text)
+                self._log.flush()
+
+    def _take_lines(self, stream: str, text: str) -> list[str]:
+        """The lines that `text` completes."""
+        *whole, rest = (self._partial[stream] + text).split("\n")
+        if whole:
+            self._bars.pop(stream, None)
+        lines = [line for piece in whole for line in _wrapped(_last_drawing(piece))]
+        if "\r" in rest.removesuffix("\r") or (rest.endswith("\r") and not whole) or stream in self._bars:
+            rest = self._redraw(stream, rest)
+        while len(rest) > LONGEST_LINE:
+            lines.append(rest[:LONGEST_LINE])
+            rest = rest[LONGEST_LINE:]
+        self._partial[stream] = rest
+        return lines
 
     def _redraw(self, stream: str, rest: str) -> str:
         drawing = _last_drawing(rest)
-        self._redrawing[stream] = bool(drawing.strip())  # a bar wipes itself before it lets a line through
-        self._draw(drawing if self._redrawing[stream] else "")
-        if not self._redrawing[stream]:
+        if not drawing.strip():  # a bar wipes itself before it lets a line through
+            self._bars.pop(stream, None)
             return ""
+        self._bars[stream] = BarDrawn(stream, drawing, leave=False)
         return drawing + "\r" if rest.endswith("\r") else drawing
 
-    def _draw(self, text: str) -> None:
-        self._undrawn = text
-        if text and time.monotonic() - self._drawn_at > 0.1:
-            self._drawn_at, self._undrawn = time.monotonic(), ""
-            self._emit(Progress(self._rank, text[:1000]))
+    def _release_block(self) -> None:
+        if block := self._block:
+            self._block = None
+            self._show(block.stream, list(block.lines), "block")
 
-    def _show(self, stream: str, lines: list[str]) -> None:
-        room = self._allowance + SHOWN_PER_SECOND * (time.monotonic() - self._started)
-        for count, line in enumerate(lines):
-            self._shown += len(line) + 10  # with its label
-            if self._shown > room:
-                self._set_aside("\n".join([*lines[count:], self._partial[stream]]))
-                lines, self._partial[stream] = (
-                    [*lines[:count], f"[too much output; it goes on in {self._spill_name}]"],
-                    "",
-                )
+    def _leave(self, bar: BarDrawn) -> None:
+        if bar.leave and bar.text.strip():
+            self._release_block()
+            self._write_log(f"{bar.text}\n")
+            self._show("stderr", [line for piece in bar.text.split("\n") for line in _wrapped(piece)], "bar")
+
+    def _show(self, stream: str, lines: list[str], kind: LinesKind = "log") -> None:
+        room, fitting = self._characters.limit, 0
+        for line in () if self._spill else lines:
+            self._characters.used += len(line) + _LABEL
+            if self._characters.used > room:
                 break
-        if lines:
-            self._pass_on(stream, lines)
+            fitting += 1
+        self._pass_on(stream, lines[:fitting], kind)
+        if fitting < len(lines):
+            self._begin_cut(stream)
+            self._set_aside("\n".join([*lines[fitting:], self._partial[stream]]))
+            self._partial[stream] = ""
 
-    def _pass_on(self, stream: str, lines: list[str]) -> None:
-        self.lines += lines
-        self.streams += [stream] * len(lines)
-        self._emit(Lines(self._rank, stream, tuple(lines)))
+    def _pass_on(self, stream: str, lines: list[str], kind: LinesKind = "log") -> None:
+        if lines:
+            if kind != "bar":
+                self._lines += [(stream, line) for line in lines]
+            self._displays.pass_on(Lines((self._rank,), stream, tuple(lines), kind))
+
+    def _begin_cut(self, stream: str) -> None:
+        if self._cut_at is None:
+            self._cut_at = len(self._lines)
+        if not self._spill:
+            self._spill = Spill(self._rank, self._log)
+            self._pass_on(stream, [f"[too much output; it goes on in {self._spill.name}]"])
 
     def _set_aside(self, text: str) -> None:
-        if not self._cut:
-            self._spill_name = self._log.name if self._log else "no file: none could be made"
-            with contextlib.suppress(OSError):
-                if not self._log:
-                    descriptor, self._spill_name = tempfile.mkstemp(".log", f"nbdist-rank{self._rank}-")
-                    self._spill = os.fdopen(descriptor, "w", encoding="utf-8", errors="replace")
-        if self._spill and self._cut < MOST_SPILLED:
-            with contextlib.suppress(OSError):
-                self._spill.write(text)
-        self._cut += len(text) or 1
+        assert self._spill
+        self._spill.write(text)
         self._tail = (self._tail + text[-TAIL:])[-TAIL:]
 
-    def _end_cut(self) -> None:
-        if self._spill:
-            with contextlib.suppress(OSError):
-                self._spill.close()
+    def _end_cut(self, spill: Spill) -> None:
         tail = self._tail.removesuffix("\n").split("\n")
-        tail = tail[1:] if len(tail) > 1 and self._cut > TAIL else tail  # the first is only part of a line
-        kept = f"the first {byte_size(MOST_SPILLED)} are" if self._spill and self._cut > MOST_SPILLED else "it is"
-        lines = [f"[{byte_size(self._cut)} of output was cut; {kept} in {self._spill_name}. It ends:]", *tail]
-        self._spill, self._cut, self._tail = None, 0, ""
-        self._pass_on("stdout", lines)
+        if len(tail) > 1 and spill.size > TAIL:
+            del tail[0]  # only a part of a line
+        self._spill, self._tail = None, ""
+        self._pass_on("stdout", [f"[{byte_size(spill.size)} of output was cut; {spill.close()}. It ends:]", *tail])
+
+
+def _wrapped(line: str) -> list[str]:
+    return [line[start : start + LONGEST_LINE] for start in range(0, len(line) or 1, LONGEST_LINE)]
 
 
 def _last_drawing(text: str) -> str:
-    return _CURSOR_MOVES.sub("", text.rstrip("\r").rpartition("\r")[2])
+    text = text.rstrip("\r")
+    return _CURSOR_MOVES.sub("", text.rpartition("\r")[2]) if "\r" in text else text

@@ -10,10 +10,11 @@ from nbdist.errors import DistributedError
 if TYPE_CHECKING:
     from nbdist.launchers import launch, notebook_launcher
     from nbdist.report import Report, last_report, load_report
+    from nbdist.verifier import verify
     from nbdist.worlds import World
 
 __version__ = "0.1.0"
-__all__ = ["DistributedError", "Report", "World", "last_report", "launch", "load_report", "notebook_launcher"]
+__all__ = ["DistributedError", "Report", "World", "last_report", "launch", "load_report", "notebook_launcher", "verify"]
 
 # Imported on first use: a spawned rank needs none of these, and reading a report needs no torch.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "launch": "nbdist.launchers",
     "load_report": "nbdist.report",
     "notebook_launcher": "nbdist.launchers",
+    "verify": "nbdist.verifier",
     "load_ipython_extension": "nbdist.notebook.extension",
     "unload_ipython_extension": "nbdist.notebook.extension",
 }

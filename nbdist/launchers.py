@@ -42,8 +42,8 @@ def launch(
     """
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs must be a dictionary, not {type(kwargs).__name__}.")
-    chosen = _options({**settings, "num_processes": num_processes, "timeout": timeout})
-    return single_use.call(fn, _arguments(fn, args), dict(kwargs or {}), chosen, {}, default_console())
+    chosen = chosen_options({**settings, "num_processes": num_processes, "timeout": timeout})
+    return single_use.call(fn, checked_arguments(fn, args), dict(kwargs or {}), chosen, {}, default_console())
 
 
 @briefly
@@ -94,7 +94,7 @@ def notebook_launcher(
     if os.environ.get("PJRT_DEVICE") == "TPU":
         raise UsageError("nbdist does not run on TPUs. Use accelerate.notebook_launcher.")
     environment = _accelerate_environment(mixed_precision, use_port, master_addr)
-    arguments, chosen = _arguments(function, args), _options({**settings, "num_processes": num_processes})
+    arguments, chosen = checked_arguments(function, args), chosen_options({**settings, "num_processes": num_processes})
     devices = placement.plan(chosen).devices
     if not chosen.attach:
         print(f"Launching training on {len(devices)} {devices[0].partition(':')[0].upper()}{'s' * (len(devices) > 1)}.")
@@ -119,7 +119,7 @@ def _accelerate_environment(mixed_precision: Any, use_port: Any, master_addr: st
     return environment
 
 
-def _arguments(function: Any, args: Any) -> tuple[Any, ...]:
+def checked_arguments(function: Any, args: Any) -> tuple[Any, ...]:
     if not callable(function):
         raise UsageError(f"Pass the function itself, as in launch(train), not a {type(function).__name__}.")
     if isinstance(args, (str, bytes, Mapping)) or not isinstance(args, Iterable):
@@ -127,5 +127,5 @@ def _arguments(function: Any, args: Any) -> tuple[Any, ...]:
     return tuple(args)
 
 
-def _options(given: Mapping[str, Any]) -> Options:
+def chosen_options(given: Mapping[str, Any]) -> Options:
     return options.resolve(Session.of(host.shell()).configured() if host.shell() else {}, given)

@@ -10,9 +10,10 @@ from nbdist.notebook.hooks import Hooks
 from nbdist.notebook.magics.compare import CompareMagics
 from nbdist.notebook.magics.distributed import DistributedMagics
 from nbdist.notebook.magics.shapes import ShapeMagics
+from nbdist.notebook.magics.verify import VerifyMagics
 from nbdist.notebook.session import Session
 
-_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics]
+_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics, VerifyMagics]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -8,9 +8,11 @@ from nbdist.rank import recovery
 from nbdist.rank.execution import cells, prompts, scripts, variables
 from nbdist.rank.probes import handlers as probes
 from nbdist.rank.runtime import Rank
+from nbdist.rank.verify import handlers as verify
 from nbdist.records import requests
 from nbdist.records.asking import Request
 from nbdist.records.recovery import GiveEvidence, Recover
+from nbdist.records.verify_requests import BeginRun, CallAndKeep, CompareRuns, SaveRun
 
 
 def handle(rank: Rank, request: Request[Any]) -> Any:
@@ -39,4 +41,6 @@ def handle(rank: Rank, request: Request[Any]) -> Any:
             return recovery.evidence(rank, request)
         case Recover():
             return recovery.recover(rank, request)
+        case BeginRun() | CallAndKeep() | SaveRun() | CompareRuns():
+            return verify.handle(rank, request)
     return probes.handle(rank, request)

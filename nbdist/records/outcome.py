@@ -8,6 +8,7 @@ from typing import Literal
 from nbdist.records.branches import Parting
 from nbdist.records.calls import Call
 from nbdist.records.frames import Raised, Stack, ThreadStack
+from nbdist.records.verification import Verification
 
 FORMAT = 1
 
@@ -72,3 +73,4 @@ class Outcome:
     seconds: float = 0.0
     started: float = 0.0  # seconds since the epoch
     aftermath: str = ""  # what became of the ranks and their variables
+    verification: Verification | None = None  # of `verify`

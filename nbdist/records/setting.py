@@ -11,6 +11,7 @@ class Setting(enum.Enum):
     CELL = "cell"
     FUNCTION = "function"
     SCRIPT = "script"
+    VERIFIED_CELL = "verified cell"
 
     @property
     def noun(self) -> str:

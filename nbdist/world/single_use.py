@@ -27,19 +27,25 @@ def call(
     environment: Mapping[str, str],
     console: Console,
 ) -> list[Any]:
-    namespace = host.namespace()
-    with _starting.setdefault(os.getpid(), threading.Lock()):
-        namespace[names.FORKED_CALL] = (function, args, kwargs)
-        try:
-            world = Coordinator(settings, namespace, console, Setting.FUNCTION)
-        finally:
-            del namespace[names.FORKED_CALL]
-    with world:
+    with for_call(function, args, kwargs, settings, console) as world:
         if environment:
             world.probe(requests.SetEnvironment(dict(environment)))
         if world.plan.start_method != "fork":
             return world.call(function, *args, **kwargs)
         return world.results(world.execute(requests.CallFunction(None)), "The result")
+
+
+def for_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], settings: Options, console: Console
+) -> Coordinator:
+    """Ranks that, if they are forked, have inherited the call."""
+    namespace = host.namespace()
+    with _starting.setdefault(os.getpid(), threading.Lock()):
+        namespace[names.FORKED_CALL] = (function, args, kwargs)
+        try:
+            return Coordinator(settings, namespace, console, Setting.FUNCTION)
+        finally:
+            del namespace[names.FORKED_CALL]
 
 
 def for_script(settings: Options, console: Console) -> Coordinator:

@@ -1,0 +1,162 @@
+"""A stop, a timeout or a peer's fault leaves every rank on one whole optimizer step."""
+
+import random
+import re
+import threading
+
+import pytest
+
+import nbdist
+
+SETUP = """
+import os, time
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+def build(kind, optimizers=1):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(6)])
+    net = DistributedDataParallel(net) if kind == "ddp" else fully_shard(net)
+    parameters = list(net.parameters())
+    made = [torch.optim.AdamW(parameters[i::optimizers], lr=0.01, foreach=False) for i in range(optimizers)]
+    return net, made, [torch.optim.lr_scheduler.ExponentialLR(each, 0.999) for each in made]
+
+def backward(net, step):
+    net.zero_grad()
+    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(step * 10 + rank))
+    net(batch).square().mean().backward()
+
+def train(net, optimizers, schedulers, first, last):
+    for step in range(first, last):
+        backward(net, step)
+        for each in [*optimizers, *schedulers]:
+            each.step()
+
+def steps_of(optimizers):
+    return {int(o.state[p]["step"]) if p in o.state else 0 for o in optimizers for p in o.param_groups[0]["params"]}
+
+def state_of(net, optimizers):
+    tensors = [*net.parameters(), *(t for o in optimizers for each in o.state.values() for t in each.values())]
+    local = [getattr(t, "_local_tensor", t).tolist() for t in tensors]
+    return local, [o.param_groups[0]["lr"] for o in optimizers]
+"""
+
+
+@pytest.fixture(scope="module")
+def world():
+    import torch._dynamo  # once here, and not on each rank
+    import torch.distributed.fsdp  # noqa: F401
+
+    with nbdist.World(2, namespace={"__name__": "__main__"}, timeout=60) as started:
+        started.run(SETUP)
+        yield started
+
+
+def interrupt_when(world, fifo, after=0.0):
+    """Once a rank opens `fifo`."""
+
+    def press():
+        fifo.read_bytes()
+        threading.Event().wait(after)
+        world.interrupt()
+
+    pressing = threading.Thread(target=press)
+    pressing.start()
+    return pressing
+
+
+@pytest.fixture
+def fifo(tmp_path, world):
+    import os
+
+    os.mkfifo(tmp_path / "ready")
+    world.push(fifo=str(tmp_path / "ready"))
+    return tmp_path / "ready"
+
+
+def kinds():
+    return [finding.kind for finding in nbdist.last_report().findings]
+
+
+@pytest.mark.parametrize("stops", [4, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.timeout(400)])])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_stops_at_seeded_moments_leave_the_state_of_an_uninterrupted_run(world, fifo, kind, stops):
+    moments = random.Random(kind)
+    world.run(f"stopped, clean, reached = build('{kind}', 2), build('{kind}', 2), 1")
+    world.run("train(*stopped, 0, 1); train(*clean, 0, 1)")
+    for _ in range(stops):
+        pressing = interrupt_when(world, fifo, after=moments.uniform(0.02, 0.05))
+        with pytest.raises(KeyboardInterrupt):
+            world.run(
+                "train(*stopped, reached, reached + 1)\nif rank == 0: open(fifo, 'w').close()\ntrain(*stopped, reached + 1, 10**9)"
+            )
+        pressing.join()
+        assert kinds() == ["interrupt"]
+        first, second = world.pull("steps_of(stopped[1])")
+        assert first == second and len(first) == 1
+        world.run(f"train(*clean, reached, {min(first)}); reached = {min(first)}")
+        assert world.pull("state_of(*stopped[:2]) == state_of(*clean[:2])") == [True, True]
+
+
+SLOW_OPTIMIZER = """
+class Slow(torch.optim.Optimizer):
+    def step(self, closure=None):
+        if closure: closure()
+        for index, parameter in enumerate(self.param_groups[0]["params"]):
+            if index == 1: between()
+            parameter.data += 1
+weights = [torch.nn.Parameter(torch.zeros(())) for _ in range(3)]
+slow = Slow(weights, {})
+"""
+
+
+@pytest.mark.parametrize("how", ["interrupt", "timeout", "fault"])
+def test_nothing_lands_between_two_parameter_updates(world, fifo, how):
+    world.run(SLOW_OPTIMIZER)
+    ready = "open(fifo, 'w').close(); " if how == "interrupt" else ""
+    world.run(f"def between():\n    {ready}time.sleep(2)")
+    pressing = interrupt_when(world, fifo) if how == "interrupt" else None
+    with pytest.raises((KeyboardInterrupt, nbdist.DistributedError)):
+        peer = "1 / 0" if how == "fault" else "time.sleep(60)"
+        world.run(f"slow.step() if rank == 0 else {peer}\ntime.sleep(60)", timeout=0.3 if how == "timeout" else None)
+    assert pressing is None or not pressing.join()
+    assert world.pull("[weight.item() for weight in weights]", ranks=0) == [[1, 1, 1]]
+
+
+def test_a_closure_can_be_stopped(world, fifo):
+    world.run(SLOW_OPTIMIZER)
+    pressing = interrupt_when(world, fifo)
+    with pytest.raises(KeyboardInterrupt):
+        world.run("slow.step(lambda: (open(fifo, 'w').close(), time.sleep(600)))", ranks=0)
+    pressing.join()
+    assert world.pull("[weight.item() for weight in weights]", ranks=0) == [[0, 0, 0]]
+
+
+def test_a_second_stop_cuts_a_stuck_update_short_and_kills_nobody(world, fifo):
+    world.run(f"{SLOW_OPTIMIZER}\ndef between():\n    open(fifo, 'w').close(); time.sleep(600)")
+    pressing = threading.Thread(target=lambda: (fifo.read_bytes(), world.interrupt(), world.interrupt()))
+    pressing.start()
+    with pytest.raises(KeyboardInterrupt):
+        world.run("slow.step()", ranks=0)
+    pressing.join()
+    assert world.pull("[weight.item() for weight in weights]", ranks=0) == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_the_remedy_for_a_torn_step_gives_the_state_of_a_clean_run(world, kind):
+    world.run(f"(net, (adam,), _), clean = build('{kind}'), build('{kind}')")
+    with pytest.raises(nbdist.DistributedError) as failed:
+        world.run("for step in range(9):\n    backward(net, step)\n    assert (rank, step) != (1, 2)\n    adam.step()")
+    root, torn = failed.value.report.findings
+    assert (root.kind, torn.kind, torn.ranks) == ("exception", "torn_step", (1,))
+    quoted = re.findall(r"`([^`]*)`", torn.hint)
+    world.run(quoted[-1], ranks=quoted[0].split()[1] if quoted[0].startswith("%%rank") else None)
+    assert not world.run("train(net, [adam], [], 3, 5); train(*clean[:2], [], 0, 5)").findings
+    assert world.pull("state_of(net, [adam]) == state_of(*clean[:2])") == [True, True]
+
+
+def test_ranks_under_join_may_be_on_different_steps(world):
+    world.run("net, (adam,), _ = build('ddp')")
+    with pytest.raises(nbdist.DistributedError):
+        world.run("with net.join():\n    train(net, [adam], [], 0, 2 + rank)\n1 / 0")
+    assert kinds() == ["exception"]

@@ -1,0 +1,44 @@
+"""`nbdist explain`: the report of a job that hung or died, from its files."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from nbdist.commands import reports
+from nbdist.errors import UsageError
+
+_EXAMPLE = """examples:
+  nbdist explain slurm-4711.out flight-recorder/
+  kubectl logs trainer-0 | nbdist explain -
+
+Exit status: 0 when there is an answer, and 2 otherwise."""
+
+
+def add_to(commands: Any) -> argparse.ArgumentParser:
+    explain: argparse.ArgumentParser = commands.add_parser(
+        "explain",
+        help="explain a job that hung or died, from its logs, dumps or recording",
+        description="Explain a job that hung or died, from its logs, Flight Recorder dumps or recording.",
+        epilog=_EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    explain.add_argument("--report", metavar="FILE", help="save the report as .json or .html")
+    explain.add_argument("paths", nargs="+", metavar="PATH", help="a file, a folder to search, or - for standard input")
+    return explain
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from nbdist.explaining import entry, sources
+
+    if arguments.report is not None:
+        reports.check(arguments.report)
+    if "" in arguments.paths:
+        raise UsageError("A path is empty.")
+    piped = [sources.of_stream("standard input", sys.stdin.buffer)] if "-" in arguments.paths else []
+    report = entry.explain_sources([path for path in arguments.paths if path != "-"], piped)
+    is_saved = arguments.report is None or reports.save(report, arguments.report, "explain")
+    print(report, flush=True)
+    return 0 if is_saved else 2

@@ -1,0 +1,64 @@
+"""What one kind of source says about a job, and how several accounts make one report."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist.records.outcome import Finding, RankOutcome
+from nbdist.report import Report
+
+MOST_RANKS = 1 << 17
+MOST_CALLS = 256  # in a finding: each names its whole group, so a saved report would grow with the square
+RECORD_NEXT = (
+    "Run it again with the recorder, as in `torchrun ... -m nbdist record DIR train.py`, then `nbdist explain DIR`: "
+    "that shows what every rank was doing, and the line where they parted."
+)
+
+
+class Certainty(enum.IntEnum):
+    """How much an account settles. The highest leads the report."""
+
+    NO_FAULT = 0
+    SYMPTOM = 1  # something failed, and the cause is not shown
+    NAMED = 2  # a message names a rank, which may itself have waited for another
+    TRACED = 3  # the waits were followed to their root
+    OWN_FAULT = 4  # a rank raised or died by itself
+    RECORDED = 5  # every rank's own record of the failure
+
+
+@dataclass(frozen=True)
+class Account:
+    source: str  # "the log", "the dumps"
+    certainty: Certainty
+    findings: tuple[Finding, ...]  # the root cause first
+    ranks: tuple[RankOutcome, ...] = ()  # those of which something is known
+    world_size: int = 0  # the least that the source proves
+    remarks: tuple[str, ...] = ()  # sentences for the end of the report
+    started: float = 0.0
+    seconds: float = 0.0
+
+
+def combine(accounts: Sequence[Account], remarks: Sequence[str] = ()) -> Report:
+    """Only the surest account blames anyone: to the others, a rank that waited can look guilty."""
+    lead, *others = sorted(accounts, key=lambda account: -account.certainty)
+    seconded = [f"From {each.source}: {each.findings[0].title}." for each in others if each.findings]
+    said = [*lead.remarks, *seconded, *(remark for each in others for remark in each.remarks), *remarks]
+    known = {each.rank: each for account in [*others, lead] for each in account.ranks}
+    named = [rank for finding in lead.findings for rank in (*finding.ranks, *finding.suspects)]
+    size = max([each.world_size for each in accounts] + [rank + 1 for rank in (*known, *named)])
+    ranks = tuple(known.get(rank) or RankOutcome(rank, 0, "interrupted") for rank in range(size))
+    findings = tuple(
+        dataclasses.replace(each, calls=each.calls[:MOST_CALLS], edges=each.edges[:MOST_CALLS])
+        for each in lead.findings
+    )
+    return Report(_status(findings), size, findings, ranks, lead.seconds, lead.started, "\n".join(said))
+
+
+def _status(findings: Sequence[Finding]) -> str:
+    kind = next((finding.kind for finding in findings if finding.severity == "error"), None)
+    if kind is None:
+        return "ok"
+    return {"timeout": "timeout", "interrupt": "interrupted"}.get(kind, "error")

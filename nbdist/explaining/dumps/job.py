@@ -1,0 +1,114 @@
+"""All the ranks' dumps together: who is in which group, and how far each rank has come in it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+
+from nbdist.explaining import differences, frames
+from nbdist.explaining.account import MOST_RANKS
+from nbdist.explaining.dumps.contents import Dump, Entry
+from nbdist.records.calls import Call
+from nbdist.records.frames import Stack
+
+DEFAULT_GROUP = "0"
+
+
+@functools.lru_cache(maxsize=64)
+def members_of(written: str) -> tuple[int, ...]:
+    return tuple(rank for rank in map(int, re.findall(r"\d{1,9}", written)) if rank < MOST_RANKS)
+
+
+class Job:
+    """What the dumps say, indexed once so that every question about a rank takes constant time."""
+
+    def __init__(self, dumps: Mapping[int, Dump]) -> None:
+        self.dumps = dumps
+        self.collectives: dict[str, dict[int, list[Entry]]] = {}  # by group and rank
+        holders: dict[str, dict[int, None]] = {}
+        self._listed: dict[str, tuple[int, ...]] = {}
+        self._descriptions: dict[str, str] = {}
+        for rank, dump in dumps.items():
+            for name, (description, written) in dump.groups.items():
+                if not self._listed.get(name):
+                    self._listed[name], self._descriptions[name] = members_of(written), description
+            for entry in dump.entries:
+                holders.setdefault(entry.group, {})[rank] = None
+                if not entry.is_transfer:
+                    self.collectives.setdefault(entry.group, {}).setdefault(rank, []).append(entry)
+        self.size = max(max(dumps), *(max(members, default=0) for members in self._listed.values()), 0) + 1
+        self._listed[DEFAULT_GROUP] = self._listed.get(DEFAULT_GROUP) or tuple(range(self.size))
+        self._holders = {name: tuple(ranks) for name, ranks in holders.items()}
+        reopened = {group: self._first_unanswered(group) for group in self.collectives}
+        self.open = {
+            rank: [entry for entry in dump.entries if entry.state == "open" or self._failed(rank, entry, reopened)]
+            for rank, dump in dumps.items()
+        }
+
+    def members(self, group: str) -> tuple[int, ...]:
+        """gloo before torch 2.16 does not list a subgroup's, so there they are the ranks that used it."""
+        return self._listed.get(group) or self._holders[group]
+
+    def knows_members(self, group: str) -> bool:
+        return bool(self._listed.get(group))
+
+    def group_words(self, group: str) -> str:
+        return differences.group_words(group, self._descriptions.get(group, ""))
+
+    def peer(self, entry: Entry) -> int | None:
+        members = self._listed.get(entry.group, ())
+        return members[entry.peer] if entry.peer is not None and entry.peer < len(members) else None
+
+    def has_finished(self, rank: int, waiter: int, entry: Entry) -> bool:
+        """Whether `rank` completed the collective that is `entry` on `waiter`."""
+        if own := self.collectives.get(entry.group, {}).get(rank):
+            unfinished = next((each.seq for each in own if each.state != "completed"), own[-1].seq + 1)
+            # An earlier call that is not in the dump has completed, unless the backend cannot tell.
+            return entry.seq < unfinished and own[0].state != "retired"
+        if self.dumps[rank].is_whole:
+            return False
+        # Counts are kept under each rank's own number for the group, which its members nearly always share.
+        enqueued, completed = self.dumps[waiter].counts.get(entry.group_id, (0, 0))
+        return completed < self.dumps[rank].counts.get(entry.group_id, (0, -1))[1] <= enqueued
+
+    def call(self, rank: int, entry: Entry) -> Call:
+        call = Call(
+            rank,
+            entry.op,
+            self.members(entry.group),
+            entry.transfer_seq if entry.is_transfer else entry.seq,
+            shapes=entry.outputs if entry.primitive in ("recv", "scatter") else entry.inputs,
+            dtypes=entry.dtypes,
+            device="cuda" if entry.backend.startswith("nccl") else "cpu",
+            primitive=entry.primitive,
+            group_name=entry.group,
+            peer=self.peer(entry),
+            other_shapes=entry.inputs if entry.primitive == "scatter" else entry.outputs,
+            serial=entry.seq,
+            time=entry.time,
+        )
+        return frames.placed(call, stack_of(entry.frames))
+
+    def _first_unanswered(self, group: str) -> int:
+        """The number of the first call that some member with a dump has not made."""
+        made = self.collectives[group]
+        last = [
+            made[rank][-1].seq if rank in made else 0
+            for rank in self.members(group)
+            if rank in made or (rank in self.dumps and (self.dumps[rank].is_whole or not self.dumps[rank].total))
+        ]
+        return min(last, default=0) + 1
+
+    def _failed(self, rank: int, entry: Entry, first_unanswered: Mapping[str, int]) -> bool:
+        """A retired call cannot have succeeded if a member never made it, or if nobody else ever used its group."""
+        if entry.state != "retired" or entry.is_transfer:
+            return False
+        if self.knows_members(entry.group) or len(self.members(entry.group)) > 1:
+            return entry.seq >= first_unanswered[entry.group]
+        return entry.seq == 1 and entry is self.dumps[rank].entries[-1] and len(self.dumps) == self.size
+
+
+@functools.lru_cache(maxsize=256)
+def stack_of(written: tuple[tuple[str, int, str], ...]) -> Stack:
+    return tuple(frames.frame(*each) for each in reversed(written))

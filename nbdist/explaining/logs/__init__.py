@@ -1,0 +1,1 @@
+"""What torch, NCCL, gloo and launchers print when a job fails."""

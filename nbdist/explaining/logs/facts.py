@@ -1,0 +1,176 @@
+"""What a job's logs state, before any of it is judged.
+
+A `rank` is global, and None where no `[rankN]:` tag or summary gives it. A `member` is a rank within some group.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from nbdist.records.calls import Shape
+from nbdist.records.frames import Frame, Raised
+
+MOST_OF_A_KIND = 50_000
+
+
+class Place(NamedTuple):
+    """Places in one file are in the order of printing. Those in different files are in no order."""
+
+    file: int
+    offset: int
+
+    def follows(self, other: Place) -> bool:
+        return self.file == other.file and self.offset > other.offset
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str = ""
+    description: str = ""
+    is_unique: bool = False  # before torch 2.4 a name is a count on each rank, which different groups share
+
+
+@dataclass(frozen=True)
+class Speaker:
+    rank: int | None = None
+    member: int | None = None
+    group: Group = Group()
+
+    @property
+    def best_rank(self) -> int | None:
+        return self.member if self.rank is None else self.rank
+
+
+@dataclass(frozen=True)
+class Timeout:
+    """A rank gave up waiting. Only NCCL's watchdog knows the call."""
+
+    place: Place
+    speaker: Speaker
+    seconds: float = 0.0
+    seq: int = 0
+    op: str = ""
+    numel_in: int | None = None
+    numel_out: int | None = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How far a rank had come in a group."""
+
+    place: Place
+    speaker: Speaker
+    enqueued: int
+    completed: int
+    failed: int | None  # the call that its watchdog stopped at
+
+
+@dataclass(frozen=True)
+class Absence:
+    place: Place
+    speaker: Speaker
+    members: tuple[int, ...]
+    failing: str  # what they did not do, as "never reached the monitored barrier"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A call as `TORCH_DISTRIBUTED_DEBUG=DETAIL` prints it."""
+
+    member: int
+    seq: int = 0
+    op: str = ""  # empty for a peer whose call torch could not decode
+    shapes: tuple[Shape, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    device: str = ""
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    place: Place
+    speaker: Speaker
+    own: Fingerprint
+    peer: Fingerprint | None
+
+
+@dataclass(frozen=True)
+class Quote:
+    """A message that is shown as it stands."""
+
+    place: Place
+    speaker: Speaker
+    text: str
+
+
+@dataclass
+class Launches:
+    """From NCCL's RAS: how many ranks of a communicator had launched so many calls."""
+
+    communicator: str
+    op: str
+    count: int
+    launched: int
+    members: list[int] = field(default_factory=list)  # only outliers are listed
+
+
+@dataclass(frozen=True)
+class Traceback:
+    place: Place  # of its last line
+    rank: int | None
+    error: Raised
+    role: Literal["own", "effect", "ignored"]  # an effect reports a peer's or the launcher's doing
+
+
+@dataclass(frozen=True)
+class Exit:
+    place: Place
+    code: int  # negative for a signal
+    rank: int | None = None
+    local_rank: int | None = None
+    pid: int = 0
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class Bar:
+    place: Place
+    label: str
+    step: int
+    total: int
+    seconds: int
+
+
+@dataclass
+class Facts:
+    """Each table keeps the first of equal keys, so repeated messages take no memory."""
+
+    timeouts: dict[Hashable, Timeout] = field(default_factory=dict)
+    counts: dict[Hashable, Counts] = field(default_factory=dict)
+    absences: dict[Hashable, Absence] = field(default_factory=dict)
+    disagreements: dict[Hashable, Disagreement] = field(default_factory=dict)
+    wrong_sizes: dict[Hashable, Quote] = field(default_factory=dict)
+    lost_connections: dict[Hashable, Quote] = field(default_factory=dict)
+    unmet: dict[Hashable, Quote] = field(default_factory=dict)  # the store's timeouts
+    stuck_watchdogs: dict[Hashable, Quote] = field(default_factory=dict)
+    unreachable: dict[Hashable, Quote] = field(default_factory=dict)  # processes that RAS has lost
+    stops: dict[Hashable, Quote] = field(default_factory=dict)  # the job was ended from outside
+    memory_kills: dict[Hashable, Quote] = field(default_factory=dict)
+    queues: dict[int, int] = field(default_factory=dict)  # unfinished calls, by rank
+    started: dict[tuple[int, int], str] = field(default_factory=dict)  # a desync report's operations, by seq and rank
+    launches: dict[Hashable, Launches] = field(default_factory=dict)
+    stacks: dict[int | None, list[Frame]] = field(default_factory=dict)  # of the failed call, innermost first
+    tracebacks: dict[int | None, collections.deque[Traceback]] = field(default_factory=dict)  # the last few
+    exits: dict[Hashable, Exit] = field(default_factory=dict)
+    ended_by_launcher: dict[int, None] = field(default_factory=dict)  # pids
+    bars: collections.deque[Bar] = field(default_factory=lambda: collections.deque(maxlen=64))
+    members: dict[Speaker, None] = field(default_factory=dict)  # all who spoke with both kinds of rank
+    is_folded: bool = False  # Ray printed one line for many ranks
+    restarts: int = 0
+
+
+def keep(table: dict, key: Hashable, fact: object) -> None:
+    if len(table) < MOST_OF_A_KIND:
+        table.setdefault(key, fact)

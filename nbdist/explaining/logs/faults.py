@@ -1,0 +1,218 @@
+"""Exceptions and deaths in a log: which came first, and which only followed."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbdist.explaining.account import RECORD_NEXT
+from nbdist.explaining.logs.facts import Exit, Facts, Place, Traceback
+from nbdist.explaining.logs.launcher_messages import SIGNALS
+from nbdist.records.frames import innermost_user_frame
+from nbdist.records.outcome import Finding
+from nbdist.records.words import grouped, name_ranks, sentence
+
+_SIGNAL_NAMES = {-number: name for name, number in SIGNALS.items()}
+_FATAL = {-SIGNALS[name] for name in ("SIGILL", "SIGBUS", "SIGFPE", "SIGKILL", "SIGSEGV")}
+_SENT = {-SIGNALS[name] for name in ("SIGHUP", "SIGINT", "SIGTERM")}
+# An aborted collective returns garbage, on which these are raised, often before the timeout is printed.
+_AFTER_ABORT = re.compile(
+    r"Invalid mt19937 state|more than 1EB|has inconsistent 0 params|Ran out of input|invalid load key"
+    r"|Storage size calculation overflowed|tensor with negative dimension"
+)
+_SURVIVED_CHARACTERS = 20_000
+_SURVIVED_BARS = 3
+
+
+@dataclass(frozen=True)
+class Faults:
+    raised: tuple[Traceback, ...]  # by ranks on their own account
+    died: tuple[Exit, ...]
+    raised_later: tuple[Traceback, ...]
+    died_later: tuple[Exit, ...]
+    survived: tuple[Traceback, ...]  # the job went on after these
+
+
+def sort_out(facts: Facts, waiting: set[int]) -> Faults:
+    """`waiting` are the ranks that reported a timeout."""
+    symptoms = _first_symptoms(facts)
+    lost = {each.speaker.best_rank: each.place for each in reversed(facts.lost_connections.values())}
+    absent = {member for each in facts.absences.values() for member in each.members} - waiting
+    tracebacks = sorted((each for kept in facts.tracebacks.values() for each in kept), key=lambda each: each.place)
+    attributed = {(each.error.type, each.error.message) for each in tracebacks if each.rank is not None}
+    raised, later, survived = [], [], []
+    for each in tracebacks:
+        if each.role != "own" or (each.rank is None and (each.error.type, each.error.message) in attributed):
+            continue
+        is_late = _is_after(each.place, symptoms) and each.rank not in absent
+        is_cut_off = each.rank is not None and each.rank in lost and each.place.follows(lost[each.rank])
+        if is_late or is_cut_off or (symptoms and follows_aborts(each)):
+            later.append(each)
+        elif _was_survived(each, facts, symptoms, bool(attributed or facts.members)):
+            survived.append(each)
+        else:
+            raised.append(each)
+    if not (raised or symptoms or facts.exits or facts.lost_connections or facts.stops):
+        raised, survived = survived[-1:], survived[:-1]
+    fatal = [each for each in exits(facts) if each.code in _FATAL and each.pid not in facts.ended_by_launcher]
+    died = [
+        each for each in fatal if each.rank in absent or not (_is_after(each.place, symptoms) or each.rank in waiting)
+    ]
+    last = {each.rank: each for each in raised}  # of a chain, the one that ended the rank
+    return Faults(
+        tuple(last.values()), tuple(died), tuple(later), tuple(e for e in fatal if e not in died), tuple(survived)
+    )
+
+
+def follows_aborts(traceback: Traceback) -> bool:
+    return bool(_AFTER_ABORT.search(traceback.error.message))
+
+
+def exits(facts: Facts) -> list[Exit]:
+    """Each process once, as its fullest line gives it."""
+    known: list[Exit] = []
+    pids: set[int] = set()
+    codes: set[int] = set()
+    for each in sorted(facts.exits.values(), key=lambda each: (each.rank is None, each.local_rank is None)):
+        is_anonymous = each.rank is None and each.local_rank is None
+        if not (each.rank is None and each.pid in pids) and not (is_anonymous and each.code in codes):
+            known.append(each)
+            pids |= {each.pid} - {0}
+            codes.add(each.code)
+    return known
+
+
+def death(exit: Exit) -> str:
+    if exit.code > 0:
+        return f"exited with status {exit.code}"
+    return f"was killed by {_SIGNAL_NAMES.get(exit.code, f'signal {-exit.code}')}"
+
+
+def who(exit: Exit) -> str:
+    if exit.rank is not None:
+        return f"rank {exit.rank}"
+    return "a process" if exit.local_rank is None else f"local rank {exit.local_rank}"
+
+
+def exceptions(raised: Sequence[Traceback], facts: Facts) -> list[Finding]:
+    findings = []
+    for same in grouped(
+        raised, lambda each: (each.error.type, re.sub(r"[\d.]+ ?(\wi?B)?", "", each.error.message))
+    ).values():
+        error = same[0].error
+        ranks = tuple(sorted(each.rank for each in same if each.rank is not None))
+        headline = sentence(f"{name_ranks(ranks) if ranks else 'a process'} raised {error.type}")
+        message = f"{headline}: {error.message}" if error.message else headline
+        title = message if len(message) <= 160 else message[:159] + "…"
+        suspects: tuple[int, ...] = ()
+        if not ranks:
+            frame = innermost_user_frame(error.frames)
+            message += f"\nAt {frame.file}, line {frame.line}: `{frame.source}`" if frame else ""
+            suspects = tuple(sorted({e.local_rank for e in exits(facts) if e.code > 0 and e.local_rank is not None}))
+        findings.append(Finding("exception", "error", ranks, message, _remedy(error.message), title, suspects=suspects))
+    return findings
+
+
+def attribute(raised: Sequence[Traceback], facts: Facts, waiting: set[int]) -> list[Traceback]:
+    """Before torch 2.2 no tag says who raised, but the launcher's summary may leave only one rank."""
+    failed = [each.rank for each in exits(facts) if each.code > 0 and each.rank not in waiting]
+    if len(raised) == 1 and raised[0].rank is None and len(failed) == 1:
+        return [dataclasses.replace(raised[0], rank=failed[0])]
+    return list(raised)
+
+
+def crashes(died: Sequence[Exit], facts: Facts) -> list[Finding]:
+    findings = []
+    for how, same in grouped(died, death).items():
+        ranks = tuple(sorted({each.rank for each in same if each.rank is not None}))
+        local = tuple(sorted({each.local_rank for each in same if each.rank is None and each.local_rank is not None}))
+        subject = name_ranks(ranks) if ranks else who(same[0])
+        title = sentence(f"{subject} {how.replace('was ', 'were ') if len(ranks) > 1 else how}")
+        message = f"{title} on {same[0].host}." if same[0].host else f"{title}."
+        if local and not ranks:
+            message += " That is its number on its own machine, and so its rank only if the job had one machine."
+        if same[0].code != -SIGNALS["SIGKILL"]:
+            hint = (
+                "Native code crashed. Run it again with `PYTHONFAULTHANDLER=1` to see the Python line that called it."
+            )
+        elif facts.memory_kills:
+            hint = "The system killed it for want of host memory. Ask for more, or use fewer data loader workers."
+        else:
+            hint = "If nobody killed it, the host probably ran out of memory: look for `Killed process` in `dmesg -T`."
+        findings.append(Finding("crash", "error", ranks, message, hint, title, suspects=local))
+    return findings
+
+
+def unexplained_exit(facts: Facts) -> Finding | None:
+    """All that is left is that some process ended, and the first to end is often one that waited."""
+    if facts.memory_kills:
+        message = (
+            f"The system killed a process for want of host memory: `{next(iter(facts.memory_kills.values())).text}`."
+        )
+        hint = "Ask for more memory, or use fewer data loader workers."
+        return Finding("crash", "error", (), message, hint, "A process ran out of host memory")
+    if facts.unreachable:
+        lost = "; ".join(each.text for each in list(facts.unreachable.values())[:4])
+        message = f"NCCL's RAS gets no answer from: {lost}. It has died, is frozen or is cut off."
+        return Finding("crash", "error", (), message, "Read that process's own log.", "A process stopped answering")
+    ended = [each for each in exits(facts) if each.code not in _SENT and each.pid not in facts.ended_by_launcher]
+    if not ended:
+        return None
+    first = ended[-1]  # torchrun's summary ends with the one that it saw first
+    title = sentence(f"{who(first)} {death(first)}")
+    message = f"{title}. The launcher's lines do not show why."
+    if first.code == -SIGNALS["SIGABRT"]:
+        message += " NCCL's watchdog aborts a rank that has waited too long, so this one may only have waited."
+    hint = f"Explain the whole of the job's stderr, from every node. If that is lost: {RECORD_NEXT}"
+    suspect = first.local_rank if first.rank is None else first.rank
+    suspects = (suspect,) if first.code > 0 and suspect is not None else ()
+    return Finding("crash", "error", (), message, hint, title, suspects=suspects)
+
+
+def stop(facts: Facts) -> Finding | None:
+    said = [f"`{each.text}`" for each in facts.stops.values()]
+    said += [f"{who(each)} {death(each)}" for each in exits(facts) if each.code in _SENT]
+    said += [e.error.type for kept in facts.tracebacks.values() for e in kept if e.error.type == "KeyboardInterrupt"]
+    if not said:
+        return None
+    message = f"A user, a scheduler or a closed terminal ended it: {said[0]}. No rank reported a fault before that."
+    return Finding(
+        "interrupt", "error", (), message, f"If it was hanging: {RECORD_NEXT}", "The job was stopped from outside"
+    )
+
+
+def _remedy(message: str) -> str:
+    if "out of memory" in message:
+        return "Use a smaller batch, or shard or checkpoint more of the model."
+    if "device-side assert" in message or "illegal memory access" in message:
+        return "CUDA reports this late. Run it again with `CUDA_LAUNCH_BLOCKING=1` to get the line that caused it."
+    if "NCCL error" in message:
+        return "Run it again with `NCCL_DEBUG=WARN`, which makes NCCL give its reason."
+    return "Fix this error first: whatever the other ranks report may follow from it."
+
+
+def _first_symptoms(facts: Facts) -> dict[int, Place]:
+    """By file."""
+    places = [each.place for each in facts.counts.values() if each.failed is None]
+    for table in (facts.timeouts, facts.absences, facts.disagreements, facts.wrong_sizes, facts.stuck_watchdogs):
+        places += (each.place for each in table.values())
+    places += (each.place for each in (*facts.unmet.values(), *facts.stops.values()))
+    return {place.file: place for place in sorted(places, reverse=True)}
+
+
+def _is_after(place: Place, symptoms: dict[int, Place]) -> bool:
+    return place.file in symptoms and place.follows(symptoms[place.file])
+
+
+def _was_survived(traceback: Traceback, facts: Facts, symptoms: dict[int, Place], has_tags: bool) -> bool:
+    """torch tags only the exception that ends a rank. Libraries print others and carry on."""
+    if traceback.rank is not None or "out of memory" in traceback.error.message:
+        return False
+    if sum(bar.place.follows(traceback.place) for bar in facts.bars) >= _SURVIVED_BARS:
+        return True
+    symptom = symptoms.get(traceback.place.file)
+    if symptom and symptom.offset - traceback.place.offset > _SURVIVED_CHARACTERS:
+        return True
+    return has_tags and not any(each.code > 0 for each in facts.exits.values())

@@ -1,0 +1,128 @@
+"""The parts of a log that are worth reading, freed of what terminals and launchers did to them."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+BLOCK_BYTES = 1 << 15
+_LONGEST_PASSAGE = 1 << 21
+_NARROWEST_WRAP = 30
+_NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode()))
+
+# Colour codes come with their escape, with a stand-in for it, or without.
+_NOISE = re.compile(
+    r"\x1b\[[\d;?]{0,24}[A-Za-z]|(?:\^\[|\\x1b|\\033|\\u001b|#033|␛)?\[[\d;]{1,24}m"
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\ufeff\ufffd]"
+)
+_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?"
+_LABELS = (
+    r" {0,5}\d{1,6}:(?= |$)",  # srun --label
+    r"\[(?!rank\d)[a-z_]+\d+\]:",  # torchrun --tee
+    r"\[\d+,\d+\]<std(?:out|err)>:",  # mpirun --tag-output
+    r"\([^()]{0,120}pid=\d+[^()]{0,60}\)",  # Ray
+    r"[\w.-]{1,60}[-_]\d+ +\|",  # docker compose
+    r"(?!rank\d+:)[a-z\d][a-z\d.-]{0,60}\d:(?= )",  # pdsh, which DeepSpeed uses
+    r">(?= )",  # a quotation
+)
+_PREFIX = re.compile(rf"(?:(?:\[{_TIME}\]|{_TIME}(?: std(?:out|err) [FP])?|(?P<label>{'|'.join(_LABELS)})) ?){{1,4}}")
+_TAG_AS_RENDERED = re.compile(r"^rank(\d+):")  # Markdown takes `[rank1]: text` for a link
+_NEW_MESSAGE = re.compile(
+    r' {2}|\s*(?:\[rank\d+\]:|File "|Traceback \(|\[[IWEF] |\[?[IWEF]\d{3,4} |\d+%\||terminate called|$'
+    r"|(?:[a-z_]\w*\.)*[A-Z]\w+(?:Error|Exception): )"
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str  # with single spaces, and none at its ends
+    start: int  # in the passage's `flat`
+    label: str  # the launcher's prefix, which tells interleaved processes apart
+    indented: bool
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One stretch of a log, in two forms.
+
+    `flat` has no line breaks, so a message reads the same wherever it was wrapped. A break between two digits stays,
+    since only a message's form can tell whether it cuts a number.
+    """
+
+    offset: int  # roughly where it starts in its file
+    flat: str
+    lines: tuple[Line, ...]
+
+
+def letters(text: bytes) -> bytes:
+    return text.translate(None, _NOT_LETTERS)
+
+
+def passages(blocks: Iterable[bytes], keywords: Sequence[bytes]) -> Iterator[Passage]:
+    """Each run of blocks that hold a keyword, with one block on either side. The rest is only searched."""
+    held = bytearray()
+    end, before, wanted, was_wanted = 0, b"", False, False
+    for block in blocks:
+        searched = before + letters(block)
+        before, was_wanted, wanted = searched[-40:], wanted, any(word in searched for word in keywords)
+        if not (wanted or was_wanted):
+            del held[:-BLOCK_BYTES]
+        held += block
+        end += len(block)
+        if was_wanted and not wanted:
+            yield _passage(held, end - len(held))
+            held.clear()
+        elif len(held) > _LONGEST_PASSAGE:
+            cut = _between_messages(held)
+            yield _passage(held[:cut], end - len(held))
+            del held[:cut]
+    if wanted:
+        yield _passage(held, end - len(held))
+
+
+def _between_messages(held: bytearray) -> int:
+    near = len(held) - BLOCK_BYTES
+    for mark in (b"Traceback (", b"[rank", b"\n"):
+        if (found := held.rfind(mark, near)) >= 0:
+            return max(held.rfind(b"\n", near, found), 0) or found
+    return len(held)
+
+
+def _passage(data: bytearray, offset: int) -> Passage:
+    text = data.decode("utf-8", "ignore").replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+    lines, pieces, start = [], [], 0
+    for label, whole in _unwrapped(text.split("\n")):
+        if not (line := " ".join(whole.split())):
+            continue
+        if pieces and line[0].isdigit() and pieces[-1][-1].isdigit():
+            pieces.append("\n")
+            start += 1
+        lines.append(Line(line, start, label, whole[0].isspace()))
+        pieces.append(line)
+        start += len(line)
+    return Passage(offset, "".join(pieces), tuple(lines))
+
+
+def _unwrapped(raw: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Labels and lines. A terminal's wrapping shows as several different lines of the greatest length."""
+    width = max(map(len, raw))
+    is_wrapped = width >= _NARROWEST_WRAP and len({line for line in raw if len(line) == width}) > 1
+    parts: list[str] = []
+    for line in raw:
+        if parts and _NEW_MESSAGE.match(_unprefixed(line)[1]):
+            yield _unprefixed("".join(parts))
+            parts = []
+        parts.append(_unprefixed(line)[1] if parts else line)
+        if not (is_wrapped and len(line) == width):
+            yield _unprefixed("".join(parts))
+            parts = []
+    yield _unprefixed("".join(parts))
+
+
+def _unprefixed(line: str) -> tuple[str, str]:
+    line, label = _NOISE.sub("", line), ""
+    if prefix := _PREFIX.match(line):
+        line, label = line[prefix.end() :], prefix["label"] or ""
+    return label, _TAG_AS_RENDERED.sub(r"[rank\1]:", line) if line.startswith("rank") else line

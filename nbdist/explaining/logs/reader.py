@@ -1,0 +1,50 @@
+"""Logs as a kind of source."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from nbdist.explaining.account import Account
+from nbdist.explaining.logs import bars, c10d_messages, launcher_messages, nccl_messages, tracebacks, verdict
+from nbdist.explaining.logs.facts import Facts
+from nbdist.explaining.logs.passages import BLOCK_BYTES, passages
+from nbdist.explaining.logs.scanning import Scanner, rank_number
+from nbdist.explaining.sources import READ_ERRORS, Reading, Source, reason
+
+_MESSAGES = (*nccl_messages.MESSAGES, *c10d_messages.MESSAGES, *launcher_messages.MESSAGES)
+_WORDS = {*tracebacks.KEYWORDS, *(message.keyword for message in _MESSAGES if message.keyword)}
+_KEYWORDS = sorted(word for word in _WORDS if not any(other in word for other in _WORDS - {word}))
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local[-_])(?<!node[-_])rank[-_]?(\d{1,6})\.", re.IGNORECASE)
+_SAVED_REPORT = re.compile(rb'\{\s*"format": \d+,\s*"status"')
+
+
+def claims(source: Source) -> bool:
+    """A saved report quotes the messages that it explains."""
+    return not _SAVED_REPORT.match(source.head)
+
+
+def read(sources: Sequence[Source], reading: Reading) -> Account | None:
+    facts = Facts()
+    for file, source in enumerate(sources):
+        named = _RANK_IN_NAME.search(os.path.basename(source.name))
+        rank = rank_number(named[1]) if named else None
+        scanner, raised = Scanner(facts, file, rank), tracebacks.TracebackReader(facts, file, rank)
+        for passage in passages(_blocks(source, reading), _KEYWORDS):
+            symptoms = scanner.scan(passage, _MESSAGES)
+            raised.read(passage, symptoms, len(passage.flat) if scanner.restart is None else scanner.restart)
+            if scanner.restart is not None:
+                facts.restarts += 1
+                break
+            bars.read(passage, facts, file)
+    return verdict.account(facts)
+
+
+def _blocks(source: Source, reading: Reading) -> Iterator[bytes]:
+    try:
+        for block in source.blocks(BLOCK_BYTES):
+            reading.advance(len(block))
+            yield block
+    except READ_ERRORS as error:
+        reading.skip(source, f"the rest could not be read ({reason(error)})")

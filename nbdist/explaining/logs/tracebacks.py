@@ -1,0 +1,151 @@
+"""Python's tracebacks and C++'s last words, untangled by the process that printed them."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nbdist.explaining import frames
+from nbdist.explaining.logs.facts import MOST_OF_A_KIND, Facts, Place, Traceback
+from nbdist.explaining.logs.passages import Passage
+from nbdist.explaining.logs.scanning import BOUNDARY, HEADER, TAG, rank_number
+from nbdist.records.frames import Frame, Raised
+
+KEYWORDS = (b"Traceback", b"Error", b"Exception", b"exception", b"terminatecalled", b"KeyboardInterrupt")
+_LONGEST_MESSAGE = 1500
+_KEPT_FOR_A_RANK = 8
+
+_FRAME = r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9})(?:, in (?P<function>[\w<>.]{1,200}))?'
+_USUAL_TYPE = (
+    r"(?:[a-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?=: |:?$)|KeyboardInterrupt|StopIteration$"
+)
+# Lines may have been joined, so anything that can start one is looked for within it too.
+_STARTS = re.compile(rf"{TAG}|{HEADER}|{_FRAME}|(?<![^\s\]:])(?<!raise )(?<!except )(?P<type>{_USUAL_TYPE})")
+_ANY_TYPE = re.compile(r"((?:\w{1,40}\.){0,8}[A-Z]\w{1,60})(?:: |$)")
+_OWNER = re.compile(r"rank : (\d{1,6}) \(local_rank|-- Process (\d{1,6}) terminated with the following")
+_THROWN = re.compile(r"throwing an instance of '([\w:]{1,80})'")
+_FROM_CPP = re.compile(r"(?:what\(\):|watchdog thread terminated with exception:) ?")
+_IGNORED = re.compile(r"Exception ignored|--- Logging error")
+_OF_THE_BACKEND = re.compile(r"(?:Runtime|Dist\w*|runtime_|system_)?[Ee]rror|EnforceNotMet|IoException")
+_EFFECT = re.compile(
+    r"ChildFailedError|SignalException|CalledProcessError|ProcessE?\w+Exception|KeyboardInterrupt|Rendezvous\w+Error"
+    r"|communicator was aborted|is killed by signal: (?:Terminated|Aborted)"
+)
+_NEEDS_NO_TRACEBACK = re.compile(r"out of memory|CUDA error|NCCL error|DDP expects|Expected to have finished reduction")
+
+
+@dataclass
+class _Process:
+    frames: collections.deque[Frame] = field(default_factory=lambda: collections.deque(maxlen=frames.MOST_FRAMES))
+    in_traceback: bool = False
+    wants_source: bool = False
+    is_ignored: bool = False  # Python said that it carries on
+    owner: int | None = None  # whose traceback a launcher is quoting
+    thrown: str = "RuntimeError"
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """What one process printed as one line."""
+
+    rank: int | None
+    label: str
+    start: int
+    text: str
+    indented: bool
+
+
+class TracebackReader:
+    def __init__(self, facts: Facts, file: int, rank: int | None) -> None:
+        self._facts, self._file, self._file_rank = facts, file, rank
+
+    def read(self, passage: Passage, symptoms: Sequence[int], end: int) -> None:
+        processes: dict[object, _Process] = collections.defaultdict(_Process)
+        for piece in _pieces(passage):
+            if piece.start >= end:
+                break
+            process = processes[piece.label if piece.rank is None else piece.rank]
+            if error := _advance(process, piece):
+                self._keep(process, piece, error, passage, symptoms)
+
+    def _keep(self, process: _Process, piece: _Piece, error: Raised, passage: Passage, symptoms: Sequence[int]) -> None:
+        rank = next((each for each in (piece.rank, process.owner, self._file_rank) if each is not None), None)
+        following = bisect.bisect_left(symptoms, piece.start)
+        has_symptom = following < len(symptoms) and symptoms[following] < _end_of_message(piece, error, passage)
+        role: Literal["own", "effect", "ignored"] = "own"
+        if has_symptom or _EFFECT.search(f"{error.type}: {error.message}"):
+            role = "effect"
+        elif process.is_ignored:
+            role = "ignored"
+        # A line that merely looks like an exception may be anybody's chatter.
+        is_evident = process.in_traceback or piece.rank is not None or _NEEDS_NO_TRACEBACK.search(error.message)
+        if is_evident and len(self._facts.tracebacks) < MOST_OF_A_KIND:
+            kept = self._facts.tracebacks.setdefault(rank, collections.deque(maxlen=_KEPT_FOR_A_RANK))
+            # A rank's summary repeats its traceback, and without tags so does every peer's.
+            if not any((each.error.type, each.error.message) == (error.type, error.message) for each in kept):
+                kept.append(Traceback(Place(self._file, passage.offset + piece.start), rank, error, role))
+        process.frames.clear()
+        process.in_traceback = process.wants_source = process.is_ignored = False
+
+
+def _advance(process: _Process, piece: _Piece) -> Raised | None:
+    text, wants_source = piece.text, process.wants_source
+    process.wants_source = False
+    start = _STARTS.match(text)
+    if text.startswith("Traceback ("):
+        process.frames.clear()
+        process.in_traceback = True
+    elif start and start["file"]:
+        source = text[start.end() :].strip(" ^~")
+        process.frames.append(frames.frame(start["file"], int(start["line"]), start["function"] or "", source))
+        process.in_traceback, process.wants_source = True, not source
+    elif start and start["type"]:
+        return _raised(start["type"], text[start.end() :], process)
+    elif from_cpp := _FROM_CPP.search(text):
+        return Raised(process.thrown, text[from_cpp.end() :][:_LONGEST_MESSAGE])
+    elif thrown := _THROWN.search(text):
+        process.thrown, process.in_traceback = thrown[1].rpartition(":")[2], True
+    elif process.frames and not piece.indented and not wants_source and (named := _ANY_TYPE.match(text)):
+        return _raised(named[1], text[named.end() :], process)
+    elif wants_source and not start:
+        process.frames[-1] = dataclasses.replace(process.frames[-1], source=text[:300])
+    elif owner := _OWNER.search(text):
+        process.owner = rank_number(owner[1] or owner[2])
+    elif _IGNORED.search(text):
+        process.is_ignored = True
+    return None
+
+
+def _raised(name: str, rest: str, process: _Process) -> Raised:
+    return Raised(name.rpartition(".")[2], rest.lstrip(": ")[:_LONGEST_MESSAGE], tuple(process.frames))
+
+
+def _pieces(passage: Passage) -> Iterator[_Piece]:
+    for line in passage.lines:
+        rank, begin, in_message = None, 0, False
+        for match in _STARTS.finditer(line.text):
+            if match["type"] and in_message:  # a message may quote another exception
+                continue
+            if text := line.text[begin : match.start()].strip():
+                yield _Piece(rank, line.label, line.start + begin, text, line.indented)
+            in_message = bool(match["type"]) or (not match["tag"] and match[0].startswith(("what", "[", "NCCL")))
+            rank = rank_number(match["tag"]) if match["tag"] else rank
+            begin = match.end() if match["tag"] else match.start()
+        if text := line.text[begin:].strip():
+            yield _Piece(rank, line.label, line.start + begin, text, line.indented and rank is None)
+
+
+def _end_of_message(piece: _Piece, error: Raised, passage: Passage) -> int:
+    """The backend's errors go on for several lines, or seem to where they were wrapped."""
+    end = piece.start + len(piece.text) + 1
+    if not _OF_THE_BACKEND.fullmatch(error.type):
+        return end
+    for boundary in BOUNDARY.finditer(passage.flat, end - 1, end + _LONGEST_MESSAGE):
+        if piece.rank is None or boundary[0] != f"[rank{piece.rank}]:":
+            return boundary.start()
+    return end + _LONGEST_MESSAGE

@@ -1,0 +1,73 @@
+"""`%dist_explain` and `%%dist_explain`."""
+
+from __future__ import annotations
+
+import ast
+import glob
+import os
+import re
+from typing import Any
+
+from IPython.core.magic import Magics, line_cell_magic, magics_class
+from IPython.display import display
+
+from nbdist.errors import UsageError
+from nbdist.notebook.magics.flags import Flags
+from nbdist.notebook.tracebacks import briefly
+
+_MODEL = re.compile(r"(?:^|\s)--model(?:=|\s+|$)")
+
+
+@magics_class
+class ExplainMagics(Magics):
+    @line_cell_magic
+    @briefly
+    def dist_explain(self, line: str, cell: str | None = None) -> None:
+        """%dist_explain slurm-4711.out flight-recorder/ --model model
+
+        Explain a job that hung or died, from its logs, Flight Recorder dumps or recording. A folder is searched.
+        As `%%dist_explain`, the cell's body is a pasted log. It needs no ranks and no GPU.
+
+        --model EXPR  Say which of this model's parameters an element count fits. It may be on the meta device.
+        """
+        from nbdist.explaining.entry import explain
+
+        expression, rest = _split_model(line)
+        flags = Flags("%dist_explain")
+        flags.add_argument("paths", nargs="*")
+        paths = [path for typed in flags.read(rest)["paths"] for path in _expanded(typed)]
+        if not paths and cell is None:
+            raise UsageError(
+                "Name a log or a folder, as in `%dist_explain job.log`, or paste a log under `%%dist_explain`."
+            )
+        display(explain(*paths, text=cell, model=self._evaluated(expression) if expression else None))
+
+    def _evaluated(self, expression: str) -> Any:
+        assert self.shell
+        try:
+            model = self.shell.ev(expression)
+        except Exception as error:
+            raise UsageError(f"--model {expression} raised {type(error).__name__} in the kernel: {error}") from None
+        if model is None:
+            raise UsageError(f"--model {expression} is None.")
+        return model
+
+
+def _split_model(line: str) -> tuple[str, str]:
+    """The expression after `--model`, which is as few words as make one, and the rest of the line."""
+    if not (flag := _MODEL.search(line)):
+        return "", line
+    after = line[flag.end() :]
+    for word in re.finditer(r"\S+", after):
+        try:
+            ast.parse(after[: word.end()], mode="eval")
+        except (SyntaxError, ValueError):
+            continue
+        return after[: word.end()], line[: flag.start()] + after[word.end() :]
+    raise UsageError("--model needs an expression, as in `--model model`.")
+
+
+def _expanded(typed: str) -> list[str]:
+    """No shell is there to expand `slurm-*.out`."""
+    path = os.path.expanduser(typed)
+    return [path] if os.path.exists(path) else sorted(glob.glob(path)) or [path]

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 
 import nbdist
-from nbdist.commands import run
+from nbdist.commands import doctor, run
 from nbdist.errors import UsageError
 
-_COMMANDS = (run,)
+_COMMANDS = (run, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

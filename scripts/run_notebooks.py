@@ -8,81 +8,46 @@ with answers must pass; its tag is for runners that cannot type them.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
-import queue
 import re
 import site
 import socket
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import nbformat
-from jupyter_client.manager import KernelManager
+
+from nbdist.doctor.kernel import Kernel, without_colours
 
 _PATIENCE = 900
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
-class Run:
-    def __init__(self, python: str, folder: str) -> None:
-        self._manager = KernelManager()
-        self._manager.kernel_spec.argv[0] = python
-        self._manager.kernel_spec.argv.append("--IPKernelApp.log_level=ERROR")
-        path = os.path.dirname(python) + os.pathsep + os.environ["PATH"]
-        self._manager.start_kernel(cwd=folder, env={**os.environ, "PATH": path})
-        self._client = self._manager.client()
-        self._client.start_channels()
-        self._client.wait_for_ready(_PATIENCE)
-
-    def close(self) -> None:
-        self._client.stop_channels()
-        self._manager.shutdown_kernel()
-
-    def execute(self, cell: Any) -> None:
-        script = cell.metadata.get("nbdist", {})
-        answers, interrupt_after = list(script.get("answers", [])), script.get("interrupt_after")
-        request = self._client.execute(cell.source, allow_stdin=bool(answers), stop_on_error=False)
-        cell.outputs, displays = [], {}
-        for message in self._messages(request):
-            kind, content = message["msg_type"], message["content"]
-            if kind == "input_request":
-                _print(cell, "stdout", f"{content['prompt']}{answers[0]}\n")
-                self._client.input(answers.pop(0))
-            elif kind == "execute_input":
-                cell.execution_count = content["execution_count"]
-            elif kind == "stream":
-                _print(cell, content["name"], content["text"])
-                if interrupt_after and interrupt_after in content["text"]:
-                    interrupt_after = self._manager.interrupt_kernel()
-            elif kind == "update_display_data":
-                displays.get(content["transient"]["display_id"], {})["data"] = content["data"]
-            elif kind in ("display_data", "execute_result", "error"):
-                cell.outputs.append(nbformat.v4.output_from_msg(message))
-                displays[content.get("transient", {}).get("display_id")] = cell.outputs[-1]
-        # A widget's state is not saved, and its static form reads the same everywhere.
-        for output in cell.outputs:
-            output.get("data", {}).pop(_WIDGET, None)
-        cell.outputs = [output for output in cell.outputs if "data" not in output or any(output["data"].values())]
-
-    def _messages(self, request: str) -> Iterator[dict[str, Any]]:
-        deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline:
-            try:
-                message = self._client.get_iopub_msg(timeout=0.1)
-            except queue.Empty:
-                if self._client.stdin_channel.msg_ready():
-                    yield self._client.get_stdin_msg()
-                continue
-            if message["parent_header"].get("msg_id") == request:
-                if message["content"].get("execution_state") == "idle":
-                    return
-                yield message
-        raise TimeoutError(f"A cell ran for more than {_PATIENCE} s.")
+def execute(kernel: Kernel, cell: Any) -> None:
+    script = cell.metadata.get("nbdist", {})
+    on = {script["interrupt_after"]: kernel.interrupt} if "interrupt_after" in script else {}
+    result = kernel.run(cell.source, script.get("answers"), on, _PATIENCE)
+    answers = iter(script.get("answers", []))
+    cell.outputs, displays = [], {}
+    for message in result.outputs:
+        kind, content = message["msg_type"], message["content"]
+        if kind == "input_request":
+            _print(cell, "stdout", f"{content['prompt']}{next(answers)}\n")
+        elif kind == "execute_input":
+            cell.execution_count = content["execution_count"]
+        elif kind == "stream":
+            _print(cell, content["name"], content["text"])
+        elif kind == "update_display_data":
+            displays.get(content["transient"]["display_id"], {})["data"] = content["data"]
+        elif kind in ("display_data", "execute_result", "error"):
+            cell.outputs.append(nbformat.v4.output_from_msg(message))
+            displays[content.get("transient", {}).get("display_id")] = cell.outputs[-1]
+    # A widget's state is not saved, and its static form reads the same everywhere.
+    for output in cell.outputs:
+        output.get("data", {}).pop(_WIDGET, None)
+    cell.outputs = [output for output in cell.outputs if "data" not in output or any(output["data"].values())]
 
 
 def _print(cell: Any, stream: str, text: str) -> None:
@@ -97,15 +62,15 @@ def text_of(cell: Any) -> str:
         output.get("text") or "\n".join(output.get("traceback", [])) or output["data"].get("text/plain", "")
         for output in cell.outputs
     )
-    return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(part.rstrip("\n") for part in parts))
+    return without_colours("\n".join(part.rstrip("\n") for part in parts))
 
 
 def run(path: Path, python: str = sys.executable) -> Any:
     """The notebook with fresh outputs, and none of this machine's names in them."""
     notebook = nbformat.read(path, as_version=4)
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Run(python, folder)) as kernel:
+    with tempfile.TemporaryDirectory() as folder, Kernel(folder, python=python, patience=_PATIENCE) as kernel:
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-            kernel.execute(cell)
+            execute(kernel, cell)
             print(f"\nIn [{cell.execution_count}]: " + cell.source.replace("\n", "\n        "))
             print(f"\n{text_of(cell)}" if cell.outputs else "", flush=True)
             failed = any(output.output_type == "error" for output in cell.outputs)

@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Jupyter refuses root unless told, and most GPU containers have no other user.
+ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo lab test test-slow lint notebooks bench
@@ -11,7 +13,7 @@ demo: $(VENV)/.with-demo
 	$(BIN)/python scripts/run_notebooks.py notebooks/01_first_mismatch.ipynb
 
 lab: $(VENV)/.with-lab
-	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks/01_first_mismatch.ipynb
+	$(BIN)/jupyter lab --ip=127.0.0.1 $(ALLOW_ROOT) notebooks/01_first_mismatch.ipynb
 
 test: $(VENV)/.with-test
 	$(BIN)/pytest -m "not slow" -n 3 --dist loadfile

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sys
-from typing import Any
-
-from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+from typing import TYPE_CHECKING, Any
 
 from nbdist.errors import DistributedError, UsageError
+from nbdist.notebook import completion
 from nbdist.notebook.bindings import Bindings
 from nbdist.notebook.session import Session
-from nbdist.records.requests import Complete
+from nbdist.records.words import name_ranks
 from nbdist.wire.namespace import names
+from nbdist.world import kernel_cells
+
+if TYPE_CHECKING:
+    from nbdist.world.coordinator import Coordinator
 
 _STAYS_IN_KERNEL = re.compile(
     r"^\s*(%%(distributed|rank)\b|([\w\s,.\[\]()]+=\s*)?%dist_\w+|%(config|pdb|debug|\w*load_ext|autoreload|aimport)\b)"
     r"|\A\s*(%(pip|conda|reset)\b|%%(writefile|html|markdown|javascript|bash)\b|\?*%%?\w+\?+\s*\Z)",
     re.MULTILINE,
 )
-_COMPLETION_SECONDS = 0.5
 
 
 class Hooks:
+    """Our callbacks on a shell: %dist_mode, completion, post-mortem, and what plain cells assign."""
+
     def __init__(self, session: Session) -> None:
         self._session, self._shell = session, session.shell
         self._events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
         self._bindings = Bindings(session)
+        self._complete = completion.matcher(session)
         self._running = False
 
     def install(self) -> None:
@@ -38,6 +42,7 @@ class Hooks:
         shell.Completer.custom_matchers.append(self._complete)
         shell.ast_transformers.append(self._bindings)
         shell.debugger = self._debugger
+        kernel_cells.record_numbers(shell)
 
     def remove(self) -> None:
         shell = self._shell
@@ -56,6 +61,8 @@ class Hooks:
         self._running = False
         if world := self._session.world:
             world.sync.refresh()  # lets go of values that the cell deleted
+            if isinstance(error := getattr(result, "error_in_exec", None), NameError):
+                _explain_unknown_name(error.name, world)
 
     def _send_to_ranks(self, lines: list[str]) -> list[str]:
         text = "".join(lines)
@@ -63,7 +70,8 @@ class Hooks:
             return lines
         # A front end's own requests, such as a variable inspector's, are about the kernel.
         request = self._shell.kernel.get_parent().get("content", {}) if hasattr(self._shell, "kernel") else {}
-        return lines if request.get("silent") else ["%%distributed\n", *lines]
+        is_a_cell = request.get("store_history", True) and not request.get("silent")
+        return ["%%distributed\n", *lines] if is_a_cell else lines
 
     _send_to_ranks.has_side_effects = True  # type: ignore[attr-defined]  # keeps it out of is_complete
 
@@ -82,22 +90,11 @@ class Hooks:
             except KeyboardInterrupt:
                 pass
 
-    @context_matcher()
-    def _complete(self, context: CompletionContext) -> Any:
-        world = self._session.world
-        owner, dot, start = context.token.rpartition(".")
-        found: set[str] = set()
-        if world and not dot:
-            found = {*names.RANK_NAMES, *(name for held in world.variable_names.values() for name in held)}
-        elif world and world.job is None:
-            holders = [rank for rank, held in world.variable_names.items() if owner.partition(".")[0] in held]
-            with contextlib.suppress(UsageError):
-                replies = (
-                    world.probe(Complete(owner), ranks=holders[:1], timeout=_COMPLETION_SECONDS) if holders else {}
-                )
-                found = {name for done in replies.values() for name in done.value or ()}
-        shown = sorted(name for name in found if name.startswith(start) and (start or name[0] != "_"))
-        return {
-            "completions": [SimpleCompletion(owner + dot + name, type="variable") for name in shown],
-            "suppress": False,
-        }
+
+def _explain_unknown_name(name: str | None, world: Coordinator) -> None:
+    is_provided = name in names.RANK_NAMES
+    holders = [rank for rank in world.rank_set.alive if is_provided or name in world.variable_names.get(rank, ())]
+    if holders:
+        fetch = "" if is_provided else f", or fetch the values with `%dist_pull {name}`"
+        where = f"`{name}` is on {name_ranks(holders)}, and this cell ran in the kernel."
+        print(f"nbdist: {where} Start the cell with %%distributed{fetch}.", file=sys.stderr)

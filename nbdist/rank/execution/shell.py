@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import sys
+import tokenize
 from collections.abc import Callable
 from typing import Any
 
+from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -15,6 +18,7 @@ from nbdist.wire import sources
 
 _INLINE = "matplotlib_inline.backend_inline"
 _PORTABLE = (str, bytes, dict, list)
+_NOT_CODE = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
 
 
 def portable(bundle: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +38,17 @@ class _Publisher(DisplayPublisher):
         self.send(Cleared(wait))
 
 
+class _ValueHook(DisplayHook):
+    @staticmethod
+    def semicolon_at_end_of_expression(expression: str) -> bool:
+        """IPython 7 has no such method."""
+        tokens = tokenize.generate_tokens(io.StringIO(expression).readline)
+        return [token.string for token in tokens if token.type not in _NOT_CODE][-1:] == [";"]
+
+
 class RankShell(InteractiveShell):
+    """A shell with no front end: what it displays goes to the kernel as messages."""
+
     def enable_gui(self, gui: Any = None) -> None:
         """Figures are sent as images, so no event loop is needed."""
 
@@ -74,17 +88,26 @@ def start(namespace: dict[str, Any], send: Callable[[Any], None]) -> RankShell:
         sources.adopt_kernel_labels()
         config.InlineBackend = kernel_shell.config.InlineBackend
         type(kernel_shell).clear_instance()
-    if comm := sys.modules.get("comm"):
-        vars(comm)["create_comm"] = comm.DummyComm
+    _disconnect_widgets()
     config.HistoryManager.enabled = False
     config.InteractiveShell.cache_size = 0
     main = sys.modules["__main__"]
     home = {"user_module": main} if vars(main) is namespace else {"user_ns": namespace}
-    shell = RankShell.instance(config=config, display_pub_class=_Publisher, **home)
+    shell = RankShell.instance(config=config, display_pub_class=_Publisher, displayhook_class=_ValueHook, **home)
     _Publisher.send = staticmethod(send)
     if inline := sys.modules.get(_INLINE):
         _plot_inline_again(shell, inline)
     return shell
+
+
+def _disconnect_widgets() -> None:
+    """A widget on a forked rank, new or inherited, would write to the kernel's sockets."""
+    if comm := sys.modules.get("comm"):
+        vars(comm)["create_comm"] = comm.DummyComm
+    if module := sys.modules.get("ipykernel.comm.comm"):
+        # ipywidgets 7 makes these itself. The second name is ipykernel 6.17's.
+        for sender in (module.Comm, getattr(module, "BaseComm", module.Comm)):
+            sender.publish_msg = sender._publish_msg = lambda *args, **kwargs: None
 
 
 def _plot_inline_again(shell: RankShell, inline: Any) -> None:

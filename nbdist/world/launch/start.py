@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +14,10 @@ from nbdist.errors import DistributedError
 from nbdist.records.messages import Setup
 from nbdist.wire import descriptors
 from nbdist.wire.namespace import inheritance, pickling
-from nbdist.world import host
+from nbdist.world import host, kernel_cells
 from nbdist.world.attach import gathering
 from nbdist.world.console.terminal import Console
-from nbdist.world.launch import fork_check
+from nbdist.world.launch import fork_check, launcher_variables, versions
 from nbdist.world.launch.placement import Plan
 from nbdist.world.launch.process import RankProcess
 from nbdist.world.options import Options
@@ -31,15 +33,23 @@ def start(
     meanwhile: Callable[[], None],
 ) -> Plan:
     """Returns the plan as it was carried out. `meanwhile` shows output, and raises on an interrupt."""
-    inherited = inheritance.capture(host.history())
+    if shell := host.shell():
+        kernel_cells.record_numbers(shell)
+    inherited = {**inheritance.capture(host.history()), "argv": _arguments(shell)}
     if options.attach:
         with gathering.gather(rank_set, options, inherited, console, meanwhile) as (plan, watch_meeting):
             await_ready(rank_set, watch_meeting)
-        return plan
-    plan = fork_check.settle(plan, plan.devices[0], options.start_method, meanwhile)
-    start_here(rank_set, plan, namespace, inherited)
-    await_ready(rank_set, meanwhile)
-    return plan
+    else:
+        plan = fork_check.settle(plan, plan.devices[0], options.start_method, meanwhile)
+        start_here(rank_set, plan, namespace, {**inherited, "hidden_variables": launcher_variables.to_hide()})
+        await_ready(rank_set, meanwhile)
+    return dataclasses.replace(plan, notices=(*plan.notices, *versions.notices_once()))
+
+
+def _arguments(shell: Any) -> list[str]:
+    """The ranks' `sys.argv`. The kernel's own flags would make `parse_args()` exit, but a user's list is kept."""
+    application = getattr(shell, "parent", None)
+    return sys.argv[:1] if sys.argv[1:] == getattr(application, "argv", None) else list(sys.argv)
 
 
 def start_here(rank_set: RankSet, plan: Plan, namespace: dict[str, Any], inherited: dict[str, Any]) -> None:

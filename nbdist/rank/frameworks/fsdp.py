@@ -35,24 +35,35 @@ def recover() -> None:
     for module in list(registry._module_state_mapping) if registry else ():
         state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
         if state is not None and state._is_root:
-            if hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
-            else:
-                _reset_by_hand(state)
-            _drop_unreduced_gradients(state)
+            _reset(module, state)
+
+
+def _reset(module: Any, root: Any) -> None:
+    parameters = [
+        each for state in root._state_ctx.all_states for group in _groups(state) for each in group.fsdp_params
+    ]
+    # Newer releases drop the shards' gradients too. Those are the user's, to look at or to zero.
+    reduced = [parameter.sharded_param.grad for parameter in parameters]
+    if hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
+    else:
+        _reset_by_hand(root)
+    for parameter, gradient in zip(parameters, reduced, strict=True):
+        if parameter.sharded_param.grad is not gradient:
+            parameter.sharded_param.grad = gradient
+        _drop_unreduced_gradient(parameter)
 
 
 def _groups(state: Any) -> list[Any]:
     return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))
 
 
-def _drop_unreduced_gradients(root: Any) -> None:
-    """`zero_grad` sees only the shards, so these would be added to the next step's."""
-    for group in (group for state in root._state_ctx.all_states for group in _groups(state)):
-        for parameter in group.fsdp_params:
-            parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
+def _drop_unreduced_gradient(parameter: Any) -> None:
+    """`zero_grad` sees only the shards, so this would be added to the next step's."""
+    if "unsharded_accumulated_grad" in vars(parameter):  # in torch 2.16, a read-only view of the one below
+        parameter.unsharded_accumulated_grad = None
+    if hasattr(parameter, "_unsharded_param"):
+        parameter._unsharded_param.grad = None
 
 
 def _reset_by_hand(root: Any) -> None:

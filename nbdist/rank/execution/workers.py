@@ -1,0 +1,76 @@
+"""`torch.multiprocessing.spawn` on a rank.
+
+Every rank runs the call, so workers that went on to form a process group would form one for each rank, unchecked and
+on one port. They are stopped at `init_process_group`. Workers that do anything else are left alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import cloudpickle
+import torch.distributed
+import torch.multiprocessing
+
+from nbdist.rank import torch_private
+
+# How a worker tells its rank. An exception could be caught on the way, or be buried in the worker's traceback.
+_WANTED_A_GROUP = 213
+_WAY_OUT = (
+    "The workers of mp.spawn call init_process_group, but this code already runs on {size} ranks, and each would start "
+    "its own unchecked workers. Call the worker function in place of mp.spawn, as in "
+    '`worker(int(os.environ["RANK"]), *args)`, with a world size of {size}.'
+)
+
+
+def install(namespace: dict[str, Any], world_size: int) -> None:
+    module = vars(sys.modules["torch.multiprocessing.spawn"])  # the attribute of that name is the function
+    start, join = module["start_processes"], module["ProcessContext"].join
+
+    @functools.wraps(start)
+    def start_processes(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return start(_Worker(fn), *args, **kwargs)
+
+    @functools.wraps(join)
+    def join_and_explain(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return join(*args, **kwargs)
+        except torch.multiprocessing.ProcessExitedException as error:
+            if error.exit_code != _WANTED_A_GROUP:
+                raise
+        raise RuntimeError(_WAY_OUT.format(size=world_size))
+
+    for names in (module, vars(torch.multiprocessing), namespace):
+        names.update({name: start_processes for name, value in names.items() if value is start})
+    module["ProcessContext"].join = join_and_explain
+
+
+class _Worker:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        target = getattr(self._function, "func", self._function)  # through a partial
+        torch_private.replace_function("init_process_group", _leave, getattr(target, "__globals__", {}))
+        # A forked worker has the rank's group in its memory, but is no member of it.
+        vars(torch.distributed)["is_initialized"] = lambda: False
+        return self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        in_a_cell = not hasattr(sys.modules["__main__"], "__file__")
+        if in_a_cell and getattr(self._function, "__module__", None) == "__main__":
+            return _from_a_cell, (cloudpickle.dumps(self._function),)  # a spawned process cannot import a cell
+        return _Worker, (self._function,)
+
+
+def _from_a_cell(pickled: bytes) -> _Worker:
+    return _Worker(cloudpickle.loads(pickled))
+
+
+def _leave(*args: Any, **kwargs: Any) -> NoReturn:
+    sys.stdout.flush()
+    os._exit(_WANTED_A_GROUP)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from nbdist.world.coordinator import Coordinator
 
 _STAYS_IN_KERNEL = re.compile(
-    r"^\s*(%%(distributed|rank)\b|([\w\s,.\[\]()]+=\s*)?%dist_\w+|%(config|pdb|debug|\w*load_ext|autoreload|aimport)\b)"
+    r"^\s*(%%(distributed|rank|dist_\w+)\b|([\w\s,.\[\]()]+=\s*)?%dist_\w+"
+    r"|%(config|pdb|debug|\w*load_ext|autoreload|aimport)\b)"
     r"|\A\s*(%(pip|conda|reset)\b|%%(writefile|html|markdown|javascript|bash)\b|\?*%%?\w+\?+\s*\Z)",
     re.MULTILINE,
 )

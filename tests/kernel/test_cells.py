@@ -80,7 +80,7 @@ def test_output_streams_while_the_cell_runs(kernel, tmp_path):
     assert kernel.run(cell, on={"waiting": go.touch}).ok
 
 
-def test_each_rank_has_one_progress_bar_that_updates(kernel):
+def test_a_finished_bar_is_one_line_of_the_log(kernel):
     result = kernel.ok("""%%distributed
 for step in tqdm(range(30), mininterval=0):
     for _ in tqdm(range(2), leave=False):
@@ -88,10 +88,9 @@ for step in tqdm(range(30), mininterval=0):
     if step == 15:
         tqdm.write("half way")
 """)
-    bars = [c for c in result.contents("display_data") if "%|" in c["data"]["text/plain"]]
-    last = {c["transient"]["display_id"]: c["data"]["text/plain"] for c in result.contents("update_display_data")}
-    assert len(bars) == 2 and all("30/30" in last[bar["transient"]["display_id"]] for bar in bars)
-    assert sorted(result.printed.splitlines()) == ["[rank 0] half way", "[rank 1] half way"]
+    lines = sorted(line.split("|")[0] for line in result.printed.splitlines())
+    assert lines == ["[rank 0] 100%", "[rank 0] half way", "[rank 1] 100%", "[rank 1] half way"]
+    assert result.printed.count("30/30") == 2
 
 
 def test_data_loader_workers_run_and_print(kernel):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nbdist.records.branches import Branch
 from nbdist.records.calls import Call
+from nbdist.records.checkpointing import Checkpointing
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Evidence:
     taken: dict[int, int] = field(default_factory=dict)  # by branch key
     tallies: tuple[Tally, ...] = ()
     unused_parameters: tuple[str, ...] = ()
+    checkpointing: Checkpointing = field(default_factory=Checkpointing)
     groups: frozenset[str] = frozenset()
     spoiled_groups: frozenset[str] = frozenset()  # their backends hold unanswered calls
     group_count: int = 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import FrameType
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
 
 
 @dataclass(eq=False, slots=True)
@@ -14,9 +14,11 @@ class Site:
     origin: str = ""
     purpose: str = ""
     during: str = ""
+    activity: str = ""  # the outermost, such as "save"
     identity: tuple[str, ...] = ()
     blocking: bool = False
     main: bool = True
+    library: list[CodeType] = field(default_factory=list)  # between the call and the user's code, innermost first
 
     def mean(self, origin: str, purpose: str, identity: tuple[str, ...] = ()) -> None:
         """The innermost explanation stands."""
@@ -37,5 +39,6 @@ def during(activity: str) -> Explainer:
     def explain(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
         site.mean(activity, site.api or primitive)
         site.during = f"during {activity}"
+        site.activity = activity
 
     return explain

@@ -28,6 +28,7 @@ class Run:
     steps: Mapping[int, Steps] = field(default_factory=dict)
     masked: Collection[int] = ()  # raised, and then made a collective while cleaning up
     killed: Collection[int] = ()  # by us
+    not_reset: Sequence[str] = ()  # a sentence for each thing that the user must build again
     seconds: float = 0.0
     started: float = 0.0
     setting: Setting = Setting.CELL
@@ -44,9 +45,10 @@ def outcome_of(run: Run) -> Outcome:
         findings += silent.straggler(run.summaries, run.seconds, run.setting)
         return Outcome("ok", len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started)
     status = _ENDINGS.get(failure.cause, "error")
-    aftermath = " ".join(
-        [*_how_it_stopped(run, failure), *(_what_lives_on(run.ranks) if run.setting.ranks_live_on else ())]
-    )
+    told = _how_it_stopped(run, failure)
+    if run.setting.ranks_live_on:
+        told += [*_what_lives_on(run.ranks), *run.not_reset]
+    aftermath = " ".join(told)
     return Outcome(status, len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started, aftermath)
 
 

@@ -52,7 +52,8 @@ def _remedy(behind: Mapping[int, Steps], whole: Mapping[int, Steps], one_behind:
             f"dist.broadcast_object_list(state, src={source}); "
             f"{model}.load_state_dict(state[0]); {optimizer}.load_state_dict(state[1])`"
         )
-    if one_behind and not any(each.in_update or each.in_backward for each in behind.values()):
+    can_finish = one_behind and all(each.sharing == "sharded" for each in everyone)
+    if can_finish and not any(each.in_update or each.in_backward for each in behind.values()):
         ranks = rank_ranges(behind).replace(" ", "")
         return (
             f"The gradients of the missing step are still there. Before you train on, finish it in a `%%rank {ranks}` "

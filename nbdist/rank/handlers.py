@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbdist.rank import recovery
+from nbdist.rank import frameworks, recovery
 from nbdist.rank.execution import cells, prompts, scripts, variables
 from nbdist.rank.probes import handlers as probes
 from nbdist.rank.runtime import Rank
@@ -12,6 +12,7 @@ from nbdist.rank.verify import handlers as verify
 from nbdist.records import requests
 from nbdist.records.asking import Request
 from nbdist.records.recovery import GiveEvidence, Recover
+from nbdist.records.steps import DropUnfinished
 from nbdist.records.verify_requests import BeginRun, CallAndKeep, CompareRuns, SaveRun
 
 
@@ -37,6 +38,8 @@ def handle(rank: Rank, request: Request[Any]) -> Any:
             return variables.complete(rank, text)
         case requests.PostMortem():
             return prompts.post_mortem(rank)
+        case DropUnfinished(left):
+            return frameworks.reset(left)
         case GiveEvidence():
             return recovery.evidence(rank, request)
         case Recover():

@@ -21,12 +21,14 @@ from nbdist.rank.stacks import frames_from
 from nbdist.records.steps import Pace, Sharing, Steps
 
 _STEP = ("torch/optim/optimizer.py", "wrapper")  # around every optimizer's `step`, and calls the hooks
+_SHARING_UPDATES = (("deepspeed/runtime/utils.py", "all_gather_dp_groups"),)
+# Not to be cut either, though a rank that is released from a call in them has updated nothing yet.
 _OTHER_UPDATES = (("torch/optim/lr_scheduler.py", "step"), ("deepspeed/runtime/engine.py", "_take_model_step"))
 _SHARING: dict[str, Sharing] = {
+    "zero.gradients": "partitioned",  # the hardest to mend first
+    "fsdp.gradients": "sharded",
     "ddp.gradients": "replicated",
     "ddp.hook": "replicated",
-    "fsdp.gradients": "sharded",
-    "zero.gradients": "sharded",
 }
 # What follows a step at once belongs with it: a scheduler, zero_grad, the loop's own counter.
 _TAIL_SECONDS = 0.1
@@ -71,7 +73,7 @@ class StepKeeper:
     def must_not_stop(self, frame: FrameType | None) -> bool:
         if self._held:
             return False
-        self._updating = _is_updating(frames_from(frame))
+        self._updating = _is_updating(frames_from(frame), _OTHER_UPDATES)
         return self._updating or time.monotonic() - self._ended_at < _TAIL_SECONDS
 
     def account(self, failure: BaseException | None, namespace: dict[str, Any]) -> Steps:
@@ -83,8 +85,8 @@ class StepKeeper:
         return Steps(
             self._finished,
             frozenset(rank for ranks in shared.values() for rank in ranks),
-            "sharded" if "sharded" in map(_SHARING.get, shared) else "replicated",
-            in_update=not self._held and _is_updating(reversed(frames)),
+            next((_SHARING[origin] for origin in _SHARING if origin in shared), "replicated"),
+            in_update=not self._held and _is_updating(reversed(frames), _SHARING_UPDATES),
             in_backward=any(frame.f_code.co_name == "_engine_run_backward" for frame in frames),
             model=next((n for n, v in variables if issubclass(type(v), torch.nn.parallel.DistributedDataParallel)), ""),
             optimizer=next((n for n, v in variables if any(v is each for each in self._optimizers)), ""),
@@ -140,14 +142,14 @@ def _is_nested(step: FrameType) -> bool:
     return any(frame.f_code is step.f_code for frame in frames_from(step.f_back))
 
 
-def _is_updating(innermost_first: Iterable[FrameType]) -> bool:
+def _is_updating(innermost_first: Iterable[FrameType], also: Iterable[tuple[str, str]]) -> bool:
     """A closure only computes the loss and its gradients, so a stop may land there."""
     inner: set[CodeType] = set()
     for frame in innermost_first:
         if _is(frame, _STEP):
             given = [*frame.f_locals.get("args", ())[1:], *frame.f_locals.get("kwargs", {}).values()]
             return not any(_code_of(each) in inner for each in given if callable(each))
-        if any(_is(frame, place) for place in _OTHER_UPDATES):
+        if any(_is(frame, place) for place in also):
             return True
         inner.add(frame.f_code)
     return False

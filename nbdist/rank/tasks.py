@@ -12,7 +12,7 @@ import traceback
 from typing import Any
 
 from nbdist.log import logged
-from nbdist.rank import exceptions, handlers, stacks
+from nbdist.rank import exceptions, frameworks, handlers, stacks
 from nbdist.rank.branches import installing, rewriting
 from nbdist.rank.execution import prompts, variables
 from nbdist.rank.frameworks import ddp
@@ -64,8 +64,10 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     ledger = rank.ledger
     summary = Summary(ledger.count, ledger.suspicions(), replicas, dict(ledger.lost_to), *variables.changes(rank))
     open_calls = any(t.refused or (t.main and not t.note.is_transfer) for t in tickets)
-    steps = rank.steps.account(rank.failure if done.state != "ok" else None, rank.namespace)
-    return dataclasses.replace(done, summary=summary, open_calls=open_calls, steps=steps)
+    failure = rank.failure if task.cell and done.state != "ok" else None
+    steps = rank.steps.account(failure, rank.namespace)
+    unfinished = frameworks.unfinished(failure) if failure else frozenset()
+    return dataclasses.replace(done, summary=summary, open_calls=open_calls, steps=steps, unfinished=unfinished)
 
 
 def _let_go_of_failure(rank: Rank) -> None:

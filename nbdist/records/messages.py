@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal
 from nbdist.records.asking import Reply, Request
 from nbdist.records.frames import Raised, Stack
 from nbdist.records.status import Status
-from nbdist.records.steps import Steps
+from nbdist.records.steps import Steps, Unfinished
 from nbdist.records.summary import Summary
 
 PromptKind = Literal["input", "password", "debugger"]
@@ -181,6 +181,7 @@ class Done(Generic[Reply]):
     stack: Stack = ()  # where it was released or interrupted
     masked: bool = False  # the exception was on its way out when clean-up code made a collective
     open_calls: bool = False  # it left an asynchronous collective unanswered
+    unfinished: frozenset[Unfinished] = frozenset()
     steps: Steps = field(default_factory=Steps)
     summary: Summary = field(default_factory=Summary)
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Sharing = Literal["replicated", "sharded"]
+from nbdist.records.asking import Request
+
+Sharing = Literal["replicated", "sharded", "partitioned"]  # as by DDP, FSDP and ZeRO
+Unfinished = Literal["pipeline set-up", "pipeline step", "deepspeed step"]
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,10 @@ class Steps:
     in_backward: bool = False
     model: str = ""  # their names, where the cell has any
     optimizer: str = ""
+
+
+@dataclass(frozen=True)
+class DropUnfinished(Request[list[str]]):
+    """Reset what drives a step, where any rank was stopped inside it. Answers with what could not be reset."""
+
+    left: frozenset[Unfinished]

@@ -1,5 +1,6 @@
 """A stop, a timeout or a peer's fault leaves every rank on one whole optimizer step."""
 
+import os
 import random
 import re
 import threading
@@ -40,6 +41,11 @@ def state_of(net, optimizers):
     local = [getattr(t, "_local_tensor", t).tolist() for t in tensors]
     return local, [o.param_groups[0]["lr"] for o in optimizers]
 """
+ENDLESS = """
+train(*stopped, reached, reached + 1)
+if rank == 0: open(fifo, "w").close()
+train(*stopped, reached + 1, 10**9)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +73,6 @@ def interrupt_when(world, fifo, after=0.0):
 
 @pytest.fixture
 def fifo(tmp_path, world):
-    import os
-
     os.mkfifo(tmp_path / "ready")
     world.push(fifo=str(tmp_path / "ready"))
     return tmp_path / "ready"
@@ -87,9 +91,7 @@ def test_stops_at_seeded_moments_leave_the_state_of_an_uninterrupted_run(world, 
     for _ in range(stops):
         pressing = interrupt_when(world, fifo, after=moments.uniform(0.02, 0.05))
         with pytest.raises(KeyboardInterrupt):
-            world.run(
-                "train(*stopped, reached, reached + 1)\nif rank == 0: open(fifo, 'w').close()\ntrain(*stopped, reached + 1, 10**9)"
-            )
+            world.run(ENDLESS)
         pressing.join()
         assert kinds() == ["interrupt"]
         first, second = world.pull("steps_of(stopped[1])")

@@ -5,13 +5,17 @@ No adapter imports its framework. It acts only once the user has.
 
 from __future__ import annotations
 
-from nbdist.rank.frameworks import accelerate, ddp, deepspeed, fsdp, lightning, torch_distributed
+import traceback
+from collections.abc import Collection
+
+from nbdist.rank.frameworks import accelerate, ddp, deepspeed, fsdp, lightning, pipelining, torch_distributed
 from nbdist.rank.frameworks.ddp import non_finite_gradients
 from nbdist.rank.frameworks.site import Explainer
+from nbdist.records.steps import Unfinished
 
-__all__ = ["explainers_for", "non_finite_gradients", "prepare", "recover"]
+__all__ = ["explainers_for", "non_finite_gradients", "prepare", "recover", "reset", "unfinished"]
 
-_ADAPTERS = (accelerate, ddp, deepspeed, fsdp, lightning, torch_distributed)
+_ADAPTERS = (accelerate, ddp, deepspeed, fsdp, lightning, pipelining, torch_distributed)
 
 
 def explainers_for(filename: str) -> dict[str, Explainer] | None:
@@ -23,15 +27,34 @@ def prepare(on_cpu: bool) -> None:
     """Make frameworks see a rank, not the notebook that it came from."""
     accelerate.prepare(on_cpu)
     lightning.prepare()
+    deepspeed.prepare()
+    pipelining.prepare()
 
 
 def recover() -> list[str]:
     """Let models that a failure stopped in mid-step train on. Returns what could not be done."""
     problems = []
-    repairs = {"DDP": ddp, "FSDP": fsdp, "Accelerate": accelerate, "A pipeline schedule": torch_distributed}
+    repairs = {"DDP": ddp, "FSDP": fsdp, "Accelerate": accelerate}
     for name, adapter in repairs.items():
         try:
             adapter.recover()
         except Exception as error:
             problems.append(f"{name} could not be reset ({error}). Wrap the model again before training.")
+    return problems
+
+
+def unfinished(failure: BaseException) -> frozenset[Unfinished]:
+    """What the failure cut short here, and every rank must therefore drop."""
+    stopped_in = [frame.f_code for frame, _ in traceback.walk_tb(failure.__traceback__)]
+    return frozenset(pipelining.unfinished(stopped_in) | deepspeed.unfinished(stopped_in))
+
+
+def reset(left: Collection[Unfinished]) -> list[str]:
+    """Returns what could not be done."""
+    problems = []
+    for name, adapter in {"A pipeline schedule": pipelining, "A DeepSpeed engine": deepspeed}.items():
+        try:
+            problems += adapter.reset(left)
+        except Exception as error:
+            problems.append(f"{name} could not be reset ({error}): build it again before you train on.")
     return problems

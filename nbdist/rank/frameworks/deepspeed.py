@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from types import FrameType
+import weakref
+from collections.abc import Collection
+from types import CodeType, FrameType
+from typing import Any
 
 from nbdist.rank.frameworks.site import Explainers, Site, during, means
+from nbdist.rank.imports import when_imported
+from nbdist.records.steps import Unfinished
 from nbdist.records.words import quoted
+
+_engines: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _gathering(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
@@ -45,3 +53,63 @@ EXPLAINERS: Explainers = {
         "load_checkpoint": during("load"),
     },
 }
+
+
+def prepare() -> None:
+    when_imported("deepspeed.runtime.engine", _track_engines)
+
+
+def _track_engines(module: Any) -> None:
+    construct = module.DeepSpeedEngine.__init__
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        _engines.add(self)
+
+    module.DeepSpeedEngine.__init__ = __init__
+
+
+def unfinished(stopped_in: Collection[CodeType]) -> set[Unfinished]:
+    functions = {code.co_name for code in stopped_in if code.co_filename.endswith("deepspeed/runtime/engine.py")}
+    return set() if functions.isdisjoint(("forward", "backward", "step", "_backward_epilogue")) else {"deepspeed step"}
+
+
+def reset(left: Collection[Unfinished]) -> list[str]:
+    problems = []
+    for engine in _engines if "deepspeed step" in left else ():
+        if _can_be_reset(engine):
+            _drop_unfinished_step(engine)
+        else:
+            problems.append(
+                f"A DeepSpeed engine (ZeRO stage {int(engine.zero_optimization_stage())}) was stopped in mid-step and "
+                "is not reset: build it again before you train on."
+            )
+    return problems
+
+
+def _can_be_reset(engine: Any) -> bool:
+    """Only the set-ups that the tests compare with a clean run."""
+    optimizer = engine.optimizer
+    plain = type(optimizer).__name__ == "DeepSpeedZeroOptimizer" and not optimizer.cpu_offload
+    return plain and engine.gradient_accumulation_steps() == 1 and hasattr(optimizer, "_backward_hook_state")
+
+
+def _drop_unfinished_step(engine: Any) -> None:
+    """ZeRO 1 and 2 hold gradients in buckets during backward, and in partitions until the step."""
+    optimizer = engine.optimizer
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.clear()
+    optimizer.params_already_reduced[:] = [False] * len(optimizer.params_already_reduced)
+    for gradients in (optimizer.averaged_gradients, optimizer.all_grad_tensors):
+        gradients.update(dict.fromkeys(gradients))
+    optimizer.extra_large_param_to_reduce.clear()
+    optimizer._release_ipg_buffers()
+    optimizer.zero_grad()
+    optimizer.micro_step_id = -1
+    optimizer._backward_hook_state.reset_for_new_step()
+    optimizer._backward_hook_state.backward_active_depth = optimizer._backward_hook_state.remaining_grad_acc_hooks = 0
+    engine._running_engine_step = False
+    for timers in (engine.timers, optimizer.timers):  # one that was left running refuses to start
+        for timer in getattr(timers, "timers", {}).values():
+            timer.reset()

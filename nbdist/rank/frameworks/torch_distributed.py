@@ -1,10 +1,8 @@
-"""DTensor, distributed checkpoints and pipelining."""
+"""DTensor and distributed checkpoints."""
 
 from __future__ import annotations
 
-import weakref
 from types import FrameType
-from typing import Any
 
 from nbdist.rank.frameworks.site import Explainers, Site, during, means
 
@@ -15,18 +13,6 @@ def _redistributing(frame: FrameType, site: Site, primitive: str, direct: bool) 
     site.mean("dtensor", f"DTensor redistribution of a {list(before.shape)} tensor {change}")
 
 
-def _stepping(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
-    _schedules.add(frame.f_locals["self"])
-
-
-def recover() -> None:
-    """A schedule keeps the losses of a step that did not finish, and would use them in the next."""
-    for schedule in _schedules:
-        schedule._internal_losses.clear()
-
-
-_schedules: weakref.WeakSet[Any] = weakref.WeakSet()
-_PIPELINE = means("pipeline", "a pipeline schedule passing activations or gradients")
 EXPLAINERS: Explainers = {
     "distributed/tensor/_redistribute.py": {"redistribute_local_tensor": _redistributing},
     "distributed/tensor/_api.py": {"distribute_tensor": means("dtensor", "distribute_tensor placing shards")},
@@ -36,5 +22,4 @@ EXPLAINERS: Explainers = {
     "distributed/checkpoint/state_dict_saver.py": {"_save_state_dict": during("save")},
     "distributed/checkpoint/state_dict_loader.py": {"_load_state_dict": during("load")},
     "distributed/fsdp/_state_dict_utils.py": {"_pre_state_dict_hook": during("state_dict")},
-    "distributed/pipelining/schedules.py": {"_batch_p2p": _PIPELINE, "step": _stepping},
 }

@@ -20,6 +20,7 @@ from nbdist.records.calls import GoAhead
 from nbdist.records.messages import Task
 from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Live, Status
+from nbdist.records.steps import DropUnfinished
 from nbdist.records.words import name_ranks, sentence
 from nbdist.report import Report
 from nbdist.world.rank_set import RankSet
@@ -88,6 +89,7 @@ class CellJob(Job):
             found = recovery.collect(self.rank_set, self.ranks, stopped.snapshot, self._ask_in_recovery)
             stopped.evidence = {rank: each for rank, each in found.items() if rank in self.ranks}
             recovery.renew(self.rank_set, found, self._ask_in_recovery)
+            self._drop_unfinished(stopped)
         self.phase = Phase.FINISHED
         self._answer_stack_requests(self._stopped.snapshot if self._stopped else {})
         self._conclude()
@@ -212,6 +214,13 @@ class CellJob(Job):
 
         self._await(self.ranks, self.done, meanwhile)
         rank_set.send(rank_set.alive, messages.Gone(job, tuple(rank_set.dead.copy())))
+
+    def _drop_unfinished(self, stopped: Stopped) -> None:
+        if left := frozenset(each for done in self.done.values() for each in done.unfinished):
+            answers = self._ask_in_recovery(dict.fromkeys(self.rank_set.alive, DropUnfinished(left)))
+            stopped.not_reset = list(dict.fromkeys(problem for problems in answers.values() for problem in problems))
+            for problem in stopped.not_reset if self.answered.is_set() else ():  # too late for the report
+                self._notice(problem)
 
     def _ask_in_recovery(self, requests: Mapping[int, Request[Any]]) -> dict[int, Any]:
         def meanwhile(waited: float) -> None:

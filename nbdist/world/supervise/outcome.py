@@ -24,6 +24,7 @@ class Stopped:
     gone: dict[int, Absence]
     snapshot: dict[int, Status] = field(default_factory=dict)  # deep, from the moment of failure
     evidence: dict[int, Evidence] = field(default_factory=dict)
+    not_reset: list[str] = field(default_factory=list)
 
 
 def run_of(job: Job, stopped: Stopped | None, statuses: Mapping[int, Status], began: float, setting: Setting) -> Run:
@@ -48,6 +49,7 @@ def run_of(job: Job, stopped: Stopped | None, statuses: Mapping[int, Status], be
         steps={rank: done.steps for rank, done in job.done.items() if rank not in dead},
         masked=[rank for rank in raised if job.done[rank].masked],
         killed=job.killed,
+        not_reset=stopped.not_reset if stopped else (),
         seconds=job.seconds,
         started=began,
         setting=setting,

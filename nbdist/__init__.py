@@ -8,18 +8,30 @@ from typing import TYPE_CHECKING, Any
 from nbdist.errors import DistributedError
 
 if TYPE_CHECKING:
+    from nbdist.explaining.entry import explain
     from nbdist.launchers import launch, notebook_launcher
     from nbdist.report import Report, last_report, load_report
     from nbdist.verifier import verify
     from nbdist.worlds import World
 
 __version__ = "0.1.0"
-__all__ = ["DistributedError", "Report", "World", "last_report", "launch", "load_report", "notebook_launcher", "verify"]
+__all__ = [
+    "DistributedError",
+    "Report",
+    "World",
+    "explain",
+    "last_report",
+    "launch",
+    "load_report",
+    "notebook_launcher",
+    "verify",
+]
 
 # Imported on first use: a spawned rank needs none of these, and reading a report needs no torch.
 _HOMES = {
     "Report": "nbdist.report",
     "World": "nbdist.worlds",
+    "explain": "nbdist.explaining.entry",
     "last_report": "nbdist.report",
     "launch": "nbdist.launchers",
     "load_report": "nbdist.report",

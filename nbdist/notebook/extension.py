@@ -9,11 +9,12 @@ from nbdist.notebook.consoles import default_console
 from nbdist.notebook.hooks import Hooks
 from nbdist.notebook.magics.compare import CompareMagics
 from nbdist.notebook.magics.distributed import DistributedMagics
+from nbdist.notebook.magics.explain import ExplainMagics
 from nbdist.notebook.magics.shapes import ShapeMagics
 from nbdist.notebook.magics.verify import VerifyMagics
 from nbdist.notebook.session import Session
 
-_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics, VerifyMagics]
+_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics, VerifyMagics, ExplainMagics]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -11,6 +11,7 @@ from nbdist.errors import UsageError
 from nbdist.notebook.consoles import default_console
 from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
+from nbdist.records.words import plural
 from nbdist.world import host, options, single_use
 from nbdist.world.launch import placement
 from nbdist.world.options import Options
@@ -97,7 +98,8 @@ def notebook_launcher(
     arguments, chosen = checked_arguments(function, args), chosen_options({**settings, "num_processes": num_processes})
     devices = placement.plan(chosen).devices
     if not chosen.attach:
-        print(f"Launching training on {len(devices)} {devices[0].partition(':')[0].upper()}{'s' * (len(devices) > 1)}.")
+        kind = devices[0].partition(":")[0].upper()
+        print(f"Launching training on {len(devices)} {plural(kind, len(devices))}.")
 
     def call_and_discard(*given: Any) -> None:  # a training function may return what cannot be pickled
         function(*given)

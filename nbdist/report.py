@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+import resource
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+import psutil
 
 from nbdist.errors import UsageError
 from nbdist.records import codec
-from nbdist.records.outcome import FORMAT, Outcome
+from nbdist.records.outcome import FORMAT, Ending, Outcome
+from nbdist.records.words import byte_size
 from nbdist.views.report.text import render_text
 
 MAX_FILE_BYTES = 512_000_000
+_MEMORY_PER_BYTE = 5  # the least that a saved report takes to open: its bytes, their text, and the values
 
 
 class Report(Outcome):
@@ -57,12 +62,38 @@ def load_report(path: str | os.PathLike[str]) -> Report:
     """Read a report saved as JSON. Nothing in the file is run."""
     path = Path(path).expanduser()
     try:
+        return _parse(path, _read(path))
+    except MemoryError:
+        pass  # raised below, once what was half built has been freed
+    raise UsageError(f"{path} needs more memory to open than this process can get.")
+
+
+def _read(path: Path) -> bytes:
+    limit = min(MAX_FILE_BYTES, _free_memory() // _MEMORY_PER_BYTE)
+    try:
         with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
+            size = os.fstat(file.fileno()).st_size
+            raw = b"" if size > limit else file.read((size or limit) + 1)  # a pipe has no size
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > MAX_FILE_BYTES:
+    size = max(size, len(raw))
+    if size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_FILE_BYTES // 10**6} MB that a report may be.")
+    if size > limit:
+        raise UsageError(
+            f"{path} is too large for the memory that is free: its {byte_size(size)} need about "
+            f"{byte_size(size * _MEMORY_PER_BYTE)} to open, and this process can get {byte_size(_free_memory())}."
+        )
+    return raw
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return free if cap == resource.RLIM_INFINITY else max(min(free, cap - psutil.Process().memory_info().vms), 0)
+
+
+def _parse(path: Path, raw: bytes) -> Report:
     if raw.lstrip()[:1] == b"<":
         raise UsageError(f"{path} is a web page: open it in a browser. Only .json reports can be loaded.")
     try:
@@ -80,7 +111,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
 
 
 def _consistent(report: Report) -> Report:
-    if report.status not in ("ok", "error", "timeout", "interrupted"):
+    if report.status not in get_args(Ending):
         raise codec.Damaged(f"its status is {report.status[:40]!r}")
     return report
 

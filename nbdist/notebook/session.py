@@ -99,7 +99,7 @@ class Session:
         for name in (name for name in flags if name not in PER_CELL):
             value = getattr(wanted, name)
             if value not in (actual[name], chosen.get(name, actual[name])):
-                flag = "-n" if name == "num_processes" else f"--{name.replace('_', '-')}"
+                flag = "-n" if name == "num_processes" else options.TABLE[name].flag
                 request = flag if flags[name] is True else f"{flag} {flags[name]}"
                 state = "" if name == "num_processes" else f" without {request}"
                 raise UsageError(

@@ -37,6 +37,8 @@ _hints = functools.cache(typing.get_type_hints)
 def _decode(kind: Any, value: Any, path: str, depth: int) -> Any:
     if depth > MAX_NESTING:
         raise Damaged(f"it is nested more than {MAX_NESTING} levels deep")
+    if typing.get_origin(kind) is typing.Literal:
+        kind = str  # a later release may have added a word
     if kind in (str, int, bool):
         if type(value) is not kind:
             raise _wrong(path, {str: "text", int: "a whole number", bool: "true or false"}[kind])

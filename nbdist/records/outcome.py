@@ -12,6 +12,7 @@ from nbdist.records.verification import Verification
 
 FORMAT = 1
 
+Severity = Literal["error", "warning", "info"]
 Ending = Literal["ok", "error", "timeout", "interrupted"]
 RankState = Literal["ok", "raised", "released", "interrupted", "dead", "idle"]
 
@@ -31,7 +32,7 @@ class Finding:
     """One thing that is wrong or worth knowing, with what to do about it."""
 
     kind: str
-    severity: str  # error, warning or info
+    severity: Severity
     ranks: tuple[int, ...]  # the ones to blame
     message: str
     hint: str = ""
@@ -48,7 +49,7 @@ class RankOutcome:
 
     rank: int
     pid: int
-    state: str  # ok, raised, released, interrupted, dead or idle
+    state: RankState
     exception: Raised | None = None
     host: str = ""
     death: str = ""  # "was killed by SIGSEGV", "exited with status 3"
@@ -66,7 +67,7 @@ class RankOutcome:
 class Outcome:
     """How a cell, function or job ended."""
 
-    status: str  # ok, error, timeout or interrupted
+    status: Ending
     world_size: int
     findings: tuple[Finding, ...]
     ranks: tuple[RankOutcome, ...]

@@ -31,6 +31,10 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
 def listing(items: Sequence[str], most: int = 6) -> str:
     """`a, b and c`, or `a, b and 7 more`."""
     if len(items) > most:

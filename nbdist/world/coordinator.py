@@ -274,7 +274,7 @@ class Coordinator:
             settings.count_branches and settings.check,
             settings.check_training and settings.check,
         )
-        task = Task(self.rank_set.next_job(), request, checks, self._cells * is_cell)
+        task = Task(self.rank_set.next_job(), request, checks, self._cells if is_cell else 0)
         job = CellJob(self.rank_set, task, ranks, settings.timeout, settings.collective_timeout, self.setting)
         for transcript in self.rank_set.transcripts if is_cell else ():
             transcript.begin_cell()

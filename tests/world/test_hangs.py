@@ -1,19 +1,33 @@
 """Waits that are faults, and waits that only look like them."""
 
+import threading
+
 import pytest
+from failures import failure
 from kernels import HEALTH_CHECK
 
 import nbdist
 
-PRELUDE = "import os, threading, time, datetime\nfrom torch.nn.parallel import DistributedDataParallel as DDP\n"
+PRELUDE = """
+import os, threading, time, datetime
+from torch.nn.parallel import DistributedDataParallel as DDP
+def tell(name):
+    open(f"{flag}-{name}", "w").close()
+def hear(name):
+    while not os.path.exists(f"{flag}-{name}"):
+        time.sleep(0.005)
+def let_peers_wait(seconds):
+    hear(f"waited {seconds}")
+"""
+# The shorter is four times what a hang needs to be declared, and the longer outlasts a thread's benefit of the doubt.
+WAITS = (0.6, 5.5)
 
 LEGAL = {
     "an async call, then a signal that the gate cannot see": """
 x = torch.ones(1)
-while rank and not os.path.exists(flag):
-    time.sleep(0.01)
+rank and hear("started")
 work = dist.all_reduce(x, async_op=True)
-open(flag, "w").close()
+tell("started")
 assert work.get_future().then(lambda done: done.value()[0] * 2).wait() == 6
 assert work.wait() and work.is_completed() and work.result()[0] == 3
 """,
@@ -28,7 +42,6 @@ assert xs[0] == 3 and xs[1].sum() == 6
     "more open sends than the mailbox holds": """
 if rank == 0:
     works = [dist.isend(torch.tensor([i]), 1, tag=i % 7) for i in range(1000)]
-    open(flag, "w").close()
 dist.barrier()
 for i in range(1000):
     if rank == 1:
@@ -59,7 +72,7 @@ if rank == 1:
 if rank == 0:
     assert dist.recv(torch.ones(1)) == 2
 elif rank == 2:
-    time.sleep(0.8)
+    let_peers_wait(0.6)
     dist.send(torch.ones(1), 0)
 """,
     "a leaf leaves a gather before another has entered it": """
@@ -81,7 +94,7 @@ if rank == 1:
 """,
     "a thread answers after its rank's cell has ended": """
 def later():
-    time.sleep(0.8)
+    let_peers_wait(0.6)
     dist.barrier()
 threading.Thread(target=later).start() if rank == 1 else dist.barrier()
 """,
@@ -100,26 +113,30 @@ layers = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(4)])
 net = DDP(layers, bucket_cap_mb=0.01, find_unused_parameters=True)
 for step in range(3):
     loss = net(torch.ones(1, 64) * rank).sum()
-    time.sleep(0.1 * (rank == step))
+    rank == step and hear(step)
+    hook = layers[0].weight.register_hook(lambda _: tell(step))
     loss.backward()
+    hook.remove()
 grads = [None] * 3
 dist.all_gather_object(grads, [p.grad.sum().item() for p in net.parameters()])
 assert grads[0] == grads[1] == grads[2]
 del net, layers, loss
 """,
     "the input of an async reduce-scatter is reused at once": """
-time.sleep(0.2 * (rank == 1))
+rank == 1 and hear("reused")
 x, out = torch.ones(3), torch.empty(1)
 work = dist.reduce_scatter(out, list(x.split(1)), async_op=True)
 x.zero_()
+tell("reused")
 assert work.wait() and out == 3
 """,
     "monitored_barrier's timeout is caught": """
 group = dist.new_group()
-time.sleep(1.0 * (rank == 1))
+rank == 1 and hear("timed out")
 try:
     dist.monitored_barrier(group, timeout=datetime.timedelta(seconds=0.3))
 except RuntimeError:
+    rank == 0 and tell("timed out")
     dist.barrier()
 else:
     assert False
@@ -129,7 +146,7 @@ class Evaluation:
     def publish(self):
         dist.send(torch.ones(1), 0)
     def run(self):
-        time.sleep(5.8)
+        let_peers_wait(5.5)
         self.publish()
 if rank == 1:
     threading.Thread(target=Evaluation().run).start()
@@ -205,10 +222,25 @@ FAULTY = {
 }
 
 
+def tell_of_waits(world, flag, ended):
+    """Tells the ranks when the supervisor has seen a wait last, and so has had its chance to raise a false alarm."""
+    while not ended.wait(0.02):
+        statuses = dict(getattr(world._coordinator.job, "statuses", {}))
+        longest = max((wait.seconds for status in statuses.values() for wait in status.waits), default=0)
+        for seconds in WAITS:
+            if longest >= seconds:
+                flag.with_name(f"flag-waited {seconds}").touch()
+
+
 @pytest.fixture
 def world(worlds, tmp_path):
     worlds(3).run(f"{PRELUDE}flag, x = {str(tmp_path / 'flag')!r}, torch.ones(1)")
+    ended = threading.Event()
+    telling = threading.Thread(target=tell_of_waits, args=(worlds(3), tmp_path / "flag", ended))
+    telling.start()
     yield worlds(3)
+    ended.set()
+    telling.join()
     assert worlds(3).run(HEALTH_CHECK.partition("\n")[2]).findings == ()
 
 
@@ -220,9 +252,7 @@ def test_what_plain_torch_runs_is_no_fault(world, name):
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_certain_hang_is_named(world, name):
     code, kind, ranks = FAULTY[name]
-    with pytest.raises(nbdist.DistributedError) as raised:
-        world.run(code, timeout=30)
-    finding = raised.value.report.findings[0]
+    finding = failure(world, code, timeout=30)
     assert (finding.kind, finding.ranks) == (kind, ranks)
 
 
@@ -241,9 +271,9 @@ def test_a_receive_that_a_failure_dropped_says_so(world):
 
 def test_a_script_s_timeout_ends_with_its_group(world):
     world.run("dist.init_process_group(timeout=datetime.timedelta(seconds=0.1)); dist.destroy_process_group()")
-    assert world.run("time.sleep(0.6 * (rank == 1)); dist.barrier()").findings == ()
+    assert world.run("rank == 1 and let_peers_wait(0.6); dist.barrier()").findings == ()
 
 
 def test_a_large_loss_to_a_slow_rank_is_a_note(world):
-    report = world.run("time.sleep(5.2 * (rank == 2)); dist.barrier()")
+    report = world.run("rank == 2 and let_peers_wait(5.5); dist.barrier()")
     assert [(each.kind, each.severity, each.ranks) for each in report.findings] == [("straggler", "info", (2,))]

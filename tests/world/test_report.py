@@ -99,3 +99,17 @@ def test_in_a_notebook_a_refusal_is_one_line(forking_kernel):
     assert forking_kernel.fails("import nbdist\nnbdist.load_report('absent.json')").traceback.splitlines() == [
         "UsageError: Cannot read absent.json: No such file or directory."
     ]
+
+
+@pytest.mark.parametrize(("megabytes", "cause"), [(40, "too large for the memory that is free"), (15, "more memory")])
+def test_a_report_too_large_for_a_memory_cap_is_refused_clearly(tmp_path, megabytes, cause):
+    path = tmp_path / "large.json"
+    path.write_text('{"format": 1, "ranks": [' + "{}," * (megabytes * 10**6 // 3) + "{}]}")
+    code = """import resource, sys, psutil
+from nbdist import load_report
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 100_000_000,) * 2)
+try:
+    load_report(sys.argv[1])
+except ValueError as error:
+    print(error)"""
+    assert cause in subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True).stdout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from nbdist.records.words import duration
+from nbdist.records.words import duration, plural
 from nbdist.views.report.text import columns
 from nbdist.world.options import Options
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def headline(world: Coordinator) -> str:
     plan = world.plan
     kinds = ", ".join(dict.fromkeys(device.partition(":")[0] for device in plan.devices))
-    return f"{world.size} rank{'s' * (world.size > 1)} on {kinds} ({plan.backend}, {plan.start_method})."
+    return f"{world.size} {plural('rank', world.size)} on {kinds} ({plan.backend}, {plan.start_method})."
 
 
 def describe(world: Coordinator, settings: Options) -> str:
@@ -23,7 +23,9 @@ def describe(world: Coordinator, settings: Options) -> str:
     busy = world.job.unfinished if world.job else ()
     ranks = [("rank", "pid", "host", "device", "state")]
     for rank in range(world.size):
-        state = f"dead: {rank_set.dead[rank].reason}" if rank in rank_set.dead else "busy" if rank in busy else "ready"
+        state = "busy" if rank in busy else "ready"
+        if rank in rank_set.dead:
+            state = f"dead: {rank_set.dead[rank].reason}"
         ranks.append((str(rank), str(rank_set.ready[rank].pid), rank_set.ready[rank].host, plan.devices[rank], state))
     choices = {
         "backend": plan.backend,
@@ -34,5 +36,5 @@ def describe(world: Coordinator, settings: Options) -> str:
         "timeout": duration(settings.timeout) if settings.timeout else "none",
     }
     reasons = [(name, value, plan.reasons.get(name, "")) for name, value in choices.items()]
-    advice = ["%dist_reset starts a whole world again."] * bool(rank_set.dead)
+    advice = ["%dist_reset starts a whole world again."] if rank_set.dead else []
     return "\n\n".join([headline(world), columns(ranks), columns(reasons), *advice])

@@ -101,7 +101,9 @@ def _arrow(start: int, end: int) -> str:
 
 
 def _in_words(ranks: list[int], edge: Edge) -> str:
-    peers = "any of " * (edge.any_of and len(edge.waits_for) > 1) + name_ranks(edge.waits_for)
+    peers = name_ranks(edge.waits_for)
+    if edge.any_of and len(edge.waits_for) > 1:
+        peers = f"any of {peers}"
     return sentence(f"{name_ranks(ranks, 'waits', 'wait')} in {edge.op} for {peers}.")
 
 

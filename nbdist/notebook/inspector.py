@@ -18,6 +18,7 @@ from nbdist.notebook.session import Session
 from nbdist.records.asking import Probe
 from nbdist.records.probes import ListShapes, SummariseValues
 from nbdist.records.shapes import Listing, Values
+from nbdist.records.shown_names import as_python
 from nbdist.records.words import duration, grouped, name_ranks, sentence
 from nbdist.views.compare.shapes import ShapeView
 from nbdist.views.compare.values import ValuesView, span
@@ -50,17 +51,17 @@ class Question:
             raise UsageError(f"`{entry.name}` cannot be evaluated on any rank. {entry.facts.what}")
         return ShapeView(merge(listings, notes), self.differences_only)
 
-    def values(self, world: Coordinator, name: str) -> ValuesView:
+    def values(self, world: Coordinator, name: str, notes: Sequence[str] = ()) -> ValuesView:
         found = self._ask(world, SummariseValues(tuple(self.expressions), name))
         if ends := span(found.values()):
             for rank, counts in self._ask(world, SummariseValues(tuple(self.expressions), name, ends)).items():
                 if isinstance(found[rank], Values) and isinstance(counts, tuple):
                     found[rank] = dataclasses.replace(found[rank], histogram=counts)
-        return ValuesView(name, found)
+        return ValuesView(name, found, notes)
 
     def _ask(self, world: Coordinator, probe: Probe[Any]) -> dict[int, Any]:
         """Each rank's answer, or a text that says why there is none."""
-        together = ", ".join(f"({each})" for each in self.expressions)
+        together = ", ".join(f"({as_python(each)})" for each in self.expressions)
         uses = cells.prepare_expression(together).usage if together else None
         replies = world.probe(probe, timeout=self.timeout, uses=uses)
         answers: dict[int, Any] = {}

@@ -18,7 +18,7 @@ class ValuePart:
     text: str = ""  # for the reader
     number: int | float | complex | None = None
     elements: int | None = None  # of a tensor that can be measured against another
-    role: str = ""  # "buffer", "mode", or the parameter that an optimizer's state belongs to
+    role: str = ""  # "buffer", "mode", "attribute", or the parameter that an optimizer's state belongs to
     cohort: str = ""  # only ranks of one cohort are meant to hold the same
     caveat: str = ""  # why its content is not compared, or not fully
     order: str = ""  # a digest of a mapping's keys in their order
@@ -26,12 +26,17 @@ class ValuePart:
 
 @dataclass(frozen=True)
 class Survey:
+    """A value on one rank."""
+
     entries: tuple[ValuePart, ...]
     whole: bool = True
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Tolerance:
+    """A number may be `absolute + relative * abs(reference)` from its reference."""
+
     absolute: float = 0.0
     relative: float = 0.0
 
@@ -58,6 +63,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Side:
+    """The ranks that hold the same."""
+
     ranks: tuple[int, ...]
     entry: ValuePart | None  # None where they have no such entry
     gap: Gap | None = None
@@ -65,12 +72,16 @@ class Side:
 
 @dataclass(frozen=True)
 class Difference:
+    """An entry that is not the same on all ranks."""
+
     path: str
     sides: tuple[Side, ...]  # the reference first: the largest side, or of equals the one with the lowest rank
 
 
 @dataclass(frozen=True)
 class ValueDiff:
+    """The result of comparing a value."""
+
     ranks: tuple[int, ...]
     compared: int
     differences: tuple[Difference, ...]
@@ -92,6 +103,8 @@ class Version:
 
 @dataclass(frozen=True)
 class Fork:
+    """A line where the ranks' output parts."""
+
     stream: str
     line: int  # from 1, within the stream
     before: tuple[str, ...]
@@ -101,6 +114,8 @@ class Fork:
 
 @dataclass(frozen=True)
 class OutputDiff:
+    """The result of comparing printed output."""
+
     ranks: tuple[int, ...]  # those that printed
     silent: tuple[int, ...]
     lines: int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbdist.records.calls import Shape
@@ -10,6 +10,8 @@ from nbdist.records.calls import Shape
 
 # Named tuples, because a large model makes tens of thousands of each on every rank.
 class Facts(NamedTuple):
+    """One tensor, module or container on one rank."""
+
     what: str  # a class's name, with a container's length; or why an expression has no value
     shape: Shape | None = None  # of the whole tensor, also when it is sharded
     dtype: str = ""
@@ -20,9 +22,12 @@ class Facts(NamedTuple):
     local: Shape | None = None  # of this rank's shard
     sharding: str = ""  # must be equal on all ranks
     state: str = ""  # of the shard; may differ
+    settings: tuple[str, ...] = ()  # of a module, as in "p=0.1"; in an inventory, only those that differ
 
 
 class Entry(NamedTuple):
+    """A row of a rank's listing."""
+
     name: str  # unique, and begins with its parent's
     parent: str | None
     facts: Facts
@@ -31,17 +36,26 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Listing:
+    """All that one rank found."""
+
     entries: tuple[Entry, ...]  # each after its parent
     notes: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()  # the expressions that raised
+    # What may follow an entry's parent in its name instead, the best first: a parameter's names for its position.
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    hidden: tuple[str, ...] = ()  # notes of the locals that a variable has hidden
 
 
 class Variant(NamedTuple):
+    """The ranks that agree on an item."""
+
     ranks: tuple[int, ...]
     facts: Facts | None  # None: these ranks do not have it
 
 
 class Item(NamedTuple):
+    """One name, on all ranks."""
+
     name: str
     parent: int | None  # an index into the inventory's items
     variants: tuple[Variant, ...]
@@ -50,14 +64,17 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Inventory:
+    """The ranks' listings, merged."""
+
     ranks: tuple[int, ...]  # those that answered
     items: tuple[Item, ...]  # each followed by its descendants
     notes: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Values:
-    """Of one rank's part of a tensor. The extremes and the mean are of its finite values."""
+    """Of one rank's part of a tensor. The extremes, exact for integers, and the mean are of its finite values."""
 
     count: int
     nan: int = 0

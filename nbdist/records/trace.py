@@ -19,6 +19,8 @@ class Traced:
 
 @dataclass(frozen=True)
 class History:
+    """One rank's recent calls."""
+
     calls: tuple[Traced, ...]  # oldest first
     whole: bool = True  # no older call has been forgotten
 
@@ -39,6 +41,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Loop:
+    """Steps that were repeated."""
+
     steps: tuple[Step, ...]
     times: int = 1
 

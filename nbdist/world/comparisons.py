@@ -13,6 +13,7 @@ from nbdist.records.asking import Probe, Reply
 from nbdist.records.diff import Gap, Tolerance, ValueDiff
 from nbdist.records.messages import Done
 from nbdist.records.requests import Cell
+from nbdist.records.shown_names import as_python
 from nbdist.records.words import duration, grouped, name_ranks, sentence
 from nbdist.views.compare.diff import diff_view
 from nbdist.views.compare.diff_output import output_view
@@ -53,13 +54,16 @@ class Comparison:
 
     def graphs(self, expression: str, rows: int | None) -> Sheet:
         graphs = self._evaluate(expression, probes.ReadGraph, needed=1)
+        self._notes += dict.fromkeys(note for each in graphs.values() for note in each.notes)
         return graph_view(expression, graph.merge(graphs), rows, self._notes)
 
     def values(self, expression: str, allowed: Tolerance, gradients: bool, rows: int | None) -> Sheet:
         world = self._world
         try:
             holders = self._evaluate(expression, lambda cell: probes.HoldValue(cell, gradients), needed=2)
-            diff = self._measured(diff_values.by_digest(self._from_each(holders, probes.SurveyValue())), allowed)
+            surveys = self._from_each(holders, probes.SurveyValue())
+            self._notes += dict.fromkeys(note for each in surveys.values() for note in each.notes)
+            diff = self._measured(diff_values.by_digest(surveys), allowed)
         finally:
             if world.job is None and world.rank_set.alive:
                 world.probe(probes.ReleaseValue())
@@ -71,14 +75,15 @@ class Comparison:
             raise UsageError(f"There is no rank {unknown[0]}: the world has {name_ranks(range(world.size))}.")
         ranks = [rank for rank in world.last_ranks if rank in self._asked]
         pids = {rank: world.rank_set.ready[rank].pid for rank in ranks}
-        leniency = diff_output.Leniency(exact, tuple(ignored), pids)
+        devices = {int(index) for each in world.plan.devices if (index := each.partition(":")[2])}
+        leniency = diff_output.Leniency(exact, tuple(ignored), pids, {*range(world.size), *devices})
         printed = {rank: world.rank_set.transcripts[rank].printout() for rank in ranks}
         return output_view(diff_output.compare(printed, leniency, context))
 
     def _evaluate(self, expression: str, ask: Callable[[Cell], Probe[Reply]], needed: int) -> dict[int, Reply]:
         world = self._world
         try:
-            prepared = cells.prepare_expression(expression)
+            prepared = cells.prepare_expression(as_python(expression))
         except UsageError as error:
             raise UsageError(str(error).partition("\n")[0]) from None  # the rest is about cells
         replies = world.probe(ask(prepared.cell), ranks=self._ranks, timeout=self._timeout, uses=prepared.usage)

@@ -120,3 +120,11 @@ def test_pdb_on_is_honoured(kernel):
     finally:
         kernel.ok("%pdb off")
     kernel.assert_healthy()
+
+
+def test_interact_stays_on_its_rank(kernel):
+    answers = ["rank 1", "interact", "y = x + 1", "1 / 0", "if y:", "    y * 2", "", "exit()", "p x", "c"]
+    result = kernel.ok("%%distributed\nx = 20 * rank\ndist.barrier()\nbreakpoint()\npass", answers=answers)
+    assert result.prompts[2:] == [*["[rank 1] >>> "] * 3, *["[rank 1] ... "] * 2, "[rank 1] >>> ", *["(rank 1) "] * 2]
+    for text in ("ZeroDivisionError", "42", "20"):
+        assert f"[rank 1] {text}" in result.printed

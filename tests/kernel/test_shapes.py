@@ -122,7 +122,7 @@ odd = {
     assert "UninitializedParameter with no fixed shape" in text and "NestedTensor with no fixed shape" in text
     assert "1,000,000,000,000 0 B" in text and "tensor (sparse_coo) [3, 3]" in text
     values = re.sub(" +", " ", notebook.ok("%dist_shapes --values odd['meta'] odd['sparse'] odd['empty']").text)
-    assert "a meta tensor has no values" in values and "0-2 3 1 1 1 0 0" in values and "0-2 0 0 0" in values
+    assert "a meta tensor has no values" in values and "0-2 9 0 1 0.33333 0 0" in values and "0-2 0 0 0" in values
 
 
 def test_looking_runs_none_of_the_objects_code(notebook):
@@ -199,6 +199,7 @@ def test_beside_a_dead_rank(notebook):
         ("a, b,c  # and a comment", ("a", "b", "c")),
         ("x[0, 1] a + b d['a #b']", ("x[0, 1]", "a + b", "d['a #b']")),
         ("a a", ("a",)),
+        ("net.0.weight, f(): x a.1['b.2'] * 0.5  # c", ("net.0.weight", "f(): x", "a.1['b.2'] * 0.5")),
         ("# nothing", ()),
     ],
 )

@@ -105,6 +105,17 @@ def test_nested_repeats_fold_and_an_early_difference_is_still_shown():
     assert "> first difference:" in text and "88 calls not shown" in text
 
 
+def test_a_trace_starts_from_the_latest_cell():
+    def history(rank):
+        earlier = traced(rank, 1, size=1 + rank, stack=(Frame("Cell In[1]", 1, "", "old()", user=True),))
+        return History((earlier, traced(rank, 2, cell=2, stack=(Frame("Cell In[2]", 1, "", "new()", user=True),))))
+
+    sections = trace.line_up({0: history(0), 1: history(1)})
+    text = repr(trace_view(sections, (0, 1), 30))
+    assert text.startswith("No difference between ranks 0-1 in 1 call of Cell In[2]\nEarlier: The first difference")
+    assert text.index("-- Cell In[2]") < text.index("-- Cell In[1]")
+
+
 def test_a_value_cut_short_lacks_no_entries():
     root, first, second = (
         ValuePart("", None, "dict"),
@@ -163,7 +174,16 @@ def test_expected_differences_in_output(one, other):
 
 @pytest.mark.parametrize(
     ("one", "other"),
-    [("step 1", "step 0"), ("tensor([0.])", "tensor([1.])"), ("8 samples", "9 samples"), ("x[10:20]", "x[10:30]")],
+    [
+        ("step 1", "step 0"),
+        ("tensor([0.])", "tensor([1.])"),
+        ("8 samples", "9 samples"),
+        ("x[10:20]", "x[10:30]"),
+        ("batch per device: 8", "batch per device: 16"),
+        ("batch per device: 1", "batch per device: 0"),
+        ("tokens/gpu=1", "tokens/gpu=0"),
+        ("lora_rank=8", "lora_rank=16"),
+    ],
 )
 def test_real_differences_in_output(one, other):
     assert [fork.line for fork in outputs([one], [other]).forks] == [1]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from nbdist.records.diff import Fork, OutputDiff, Version
 from nbdist.records.output import Printout
@@ -13,9 +13,14 @@ from nbdist.records.words import grouped
 _MOST_SKIPPED = 200
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _DECIMAL = r"-?\d+\.\d+(?:[eE][-+]?\d+)?|-?\d+\.?[eE][-+]?\d+|-?\d+\.(?=[,\])]| +[-\d])"
+_BEFORE_NUMBER = r"(?:[ _]?(?:id|index))?['\"]?[ :=_#(\[-]{0,3}"
+# "device: 1" says which one it is, and "batch per device: 1" how many.
+_INDEXED = (
+    r"(?i:(?<![a-z])(?<!per[ _-])(?<!each[ _-])(?<!num[ _-])(?<![a-z]/)"
+    rf"(?:rank|process|gpu|device|worker){_BEFORE_NUMBER})(?P<index>\d{{1,9}})(?!\d)"
+)
 _EXPECTED = (
-    r"(?i:(?<![a-z])(?:rank|pid|process|gpu|cuda|xpu|device|worker|thread)"
-    r"(?:[ _]?(?:id|index))?['\"]?[ :=_#(\[-]{0,3})\d+",
+    rf"(?i:(?<![a-z])(?:pid|thread|cuda|xpu){_BEFORE_NUMBER})\d+",
     r"device\(type='\w+', index=\d+\)",
     r"\b0x[0-9a-fA-F]{6,}\b",
     r"\b\d{4}[-/]\d\d[-/]\d\d(?:[T _]\d\d[:-]\d\d[:-]\d\d(?:[.,]\d+)?)?",
@@ -29,9 +34,12 @@ _EXPECTED = (
 
 @dataclass(frozen=True)
 class Leniency:
+    """Which differences between ranks' lines are expected."""
+
     exact: bool = False
     patterns: tuple[re.Pattern[str], ...] = ()  # the user's own expected differences
     pids: Mapping[int, int] = field(default_factory=dict)
+    indices: Collection[int] = ()  # what a rank or a device may be numbered, beside the ranks that printed
 
 
 @dataclass(frozen=True)
@@ -45,13 +53,14 @@ class _Judge:
         self._leniency = leniency
         expected = "|".join([*(() if leniency.exact else _EXPECTED), *(() if decimals else (_DECIMAL,))]) or "(?!)"
         space = r"\s" if leniency.exact else "(?!)"  # columns are padded to the width of their numbers
-        self._tokens = re.compile(rf"({expected})|{_DECIMAL}|\d+|[^\W\d_]+|\S|{space}")
+        indexed = "(?P<index>(?!))" if leniency.exact else _INDEXED
+        self._tokens = re.compile(rf"(?P<expected>{expected})|{indexed}|{_DECIMAL}|\d+|[^\W\d_]+|\S|{space}")
 
     def tokens(self, line: str) -> list[_Token]:
         for pattern in self._leniency.patterns:
             line = pattern.sub(lambda match: "\0" * len(match.group()), line)
         found = [
-            _Token("" if match.group(1) or match.group() == "\0" else match.group(), match.span())
+            _Token("" if self._is_expected(match) else match.group(), match.span())
             for match in self._tokens.finditer(line)
         ]
         return [
@@ -71,12 +80,18 @@ class _Judge:
     def agree(self, lines: Mapping[int, str]) -> bool:
         return len(set(lines.values())) == 1 or len(set(self.keys(lines).values())) == 1
 
+    def _is_expected(self, token: re.Match[str]) -> bool:
+        if token["index"]:
+            return int(token["index"]) in self._leniency.indices or int(token["index"]) in self._leniency.pids.values()
+        return bool(token["expected"]) or token.group() == "\0"
+
     def _is_own(self, text: str, rank: int) -> bool:
         return text.isdecimal() and len(text) < 12 and int(text) in (rank, self._leniency.pids.get(rank))
 
 
 def compare(printed: Mapping[int, Printout], leniency: Leniency, context: int = 3) -> OutputDiff:
     """Streams go apart, since they overtake each other."""
+    leniency = replace(leniency, indices={*leniency.indices, *printed})
     kept = {rank: each.lines for rank, each in sorted(printed.items()) if each.lines or each.cut}
     cut = [rank for rank in kept if printed[rank].cut]
     forks: list[Fork] = []

@@ -12,6 +12,7 @@ from nbdist.records.diff import SHARDED, Difference, Gap, Piece, Side, Survey, T
 from nbdist.records.words import grouped
 
 BATCH = 1 << 20  # elements that travel at once
+_SETTINGS = ("mode", "attribute")  # roles
 
 Gaps = Mapping[tuple[str, int], Sequence[Gap]]  # by path and rank, one for each piece
 
@@ -30,7 +31,7 @@ def by_digest(surveys: Mapping[int, Survey]) -> ValueDiff:
     tables = {rank: {entry.path: entry for entry in surveys[rank].entries} for rank in sorted(surveys)}
     paths = dict.fromkeys(path for table in tables.values() for path in table)
     parents = {entry.parent for table in tables.values() for entry in table.values()}
-    differences, reordered, compared = [], [], 0
+    differences, reordered, compared, settings = [], [], 0, 0
     caveats: dict[str, list[str]] = {}
     for path in paths:
         held = {rank: table[path] for rank, table in tables.items() if path in table}
@@ -48,15 +49,22 @@ def by_digest(surveys: Mapping[int, Survey]) -> ValueDiff:
             blind = alone or any(_is_blind(held[rank]) for rank in ranks)
             alike = grouped(ranks, lambda rank: held[rank].form if blind else _likeness(held[rank]))  # noqa: B023
             sides = [Side(tuple(same), _bare(held[same[0]]) if blind else held[same[0]]) for same in alike.values()]
-            sides += [Side(absent, None)] * bool(absent)
+            if absent:
+                sides.append(Side(absent, None))
             if len(sides) > 1:
                 found.append(Difference(path, _ordered(sides)))
         differences += found
-        # A sharded model must not be called equal on the strength of its training flag.
-        has_content = (path not in parents or first.elements is not None) and first.role != "mode"
-        compared += bool(found) or (has_content and len(held) > 1 and not alone and not _is_blind(first))
+        has_content = path not in parents or first.elements is not None
+        was_compared = has_content and len(held) > 1 and not alone and not _is_blind(first)
+        if was_compared and not found and first.role in _SETTINGS and first.elements is None:
+            settings += 1
+        else:
+            compared += bool(found) or was_compared
         if first.order and len({entry.order for entry in held.values()}) > 1:
             reordered.append(path)
+    # A sharded model must not be called equal on the strength of its training flag and its layers' sizes.
+    if not compared and not caveats:
+        compared = settings
     other_keys = {side.entry.parent for each in differences if _has_absence(each) for side in each.sides if side.entry}
     return ValueDiff(
         tuple(tables),

@@ -9,7 +9,7 @@ from nbdist.records.shapes import Facts, Inventory, Item, Listing, Variant
 from nbdist.records.words import grouped, rank_ranges
 
 # Not the local shape, the bytes or a shard's state: sharding makes those differ by design.
-_COMPARED = ("what", "shape", "dtype", "device", "requires_grad", "sharding")
+_COMPARED = ("what", "shape", "dtype", "device", "requires_grad", "sharding", "settings")
 
 _ByRank = tuple[Facts | None, ...]
 
@@ -30,17 +30,35 @@ def merge(listings: Mapping[int, Listing], notes: Sequence[str] = ()) -> Invento
 
     compare = functools.cache(functools.partial(_compare, ranks))  # a model repeats a few layouts many times
     items: list[Item] = []
+    keys: list[str] = []  # each item's name in the listings
     pending: list[tuple[str, int | None]] = [(name, None) for name in reversed(children.get(None, ()))]
     while pending:
         name, above = pending.pop()
         pending += [(child, len(items)) for child in reversed(children.get(name, ()))]
-        items.append(Item(name, above, *compare(tuple(found[name]), name in optional)))
-    told = dict.fromkeys([*notes, *(note for rank in ranks for note in listings[rank].notes)])
-    return Inventory(ranks, tuple(items), tuple(told))
+        shown = name
+        if above is not None:
+            shown = items[above].name + (_common_label(name, listings) or name[len(keys[above]) :])
+        keys.append(name)
+        items.append(Item(shown, above, *compare(tuple(found[name]), name in optional)))
+    hidden = dict.fromkeys(note for rank in ranks for note in listings[rank].hidden)
+    told = dict.fromkeys([*hidden, *notes, *(note for rank in ranks for note in listings[rank].notes)])
+    return Inventory(ranks, tuple(items), tuple(told), tuple(hidden))
+
+
+def _common_label(name: str, listings: Mapping[int, Listing]) -> str:
+    """The best that all ranks have, so that one rank's alias or loop variable is not taken."""
+    offered = [each.labels[name] for each in listings.values() if name in each.labels]
+    return next((label for labels in offered[:1] for label in labels if all(label in each for each in offered)), "")
+
+
+def _without_common_settings(by_rank: Sequence[Facts | None]) -> list[Facts | None]:
+    common = set.intersection(*(set(facts.settings) for facts in by_rank if facts))
+    return [facts and facts._replace(settings=tuple(sorted(set(facts.settings) - common))) for facts in by_rank]
 
 
 def _compare(ranks: tuple[int, ...], by_rank: _ByRank, optional: bool) -> tuple[tuple[Variant, ...], tuple[str, ...]]:
     plain = [facts and facts._replace(device=facts.device.partition(":")[0]) for facts in by_rank]
+    plain = _without_common_settings(plain)
     # One uneven shard would split the row of every module above it.
     most = max((facts.bytes or 0 for facts in plain if facts and facts.shape is None), default=0)
     plain = [facts._replace(bytes=most) if facts and facts.shape is None and facts.bytes else facts for facts in plain]

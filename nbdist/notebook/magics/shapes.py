@@ -13,6 +13,7 @@ from nbdist.notebook import clicks
 from nbdist.notebook.magics.flags import Flags
 from nbdist.notebook.session import Session
 from nbdist.notebook.tracebacks import briefly
+from nbdist.records.shown_names import as_python
 from nbdist.world.options import parse_duration
 
 
@@ -51,7 +52,7 @@ class ShapeMagics(Magics):
             tensors = [i.name for i in view.inventory.items if any(v.facts and v.facts.dtype for v in i.variants)]
             if others := [each for each in expressions if each not in tensors]:
                 raise UsageError(f"--values needs a tensor, and `{others[0]}` is not one. Name a part of it.")
-            display(*(question.values(world, each) for each in expressions))
+            display(*(question.values(world, each, view.inventory.hidden) for each in expressions))
         elif clicks.can_be_clicked(self.shell):
             Inspector(self.shell, question, view)
         else:
@@ -62,13 +63,19 @@ def split_expressions(text: str) -> tuple[str, ...]:
     """Spaces or commas separate expressions, and each is as long as it can be: `x[0, 1] a + b` is two."""
     found: list[str] = []
     while (text := text.strip().lstrip(", ")) and not text.startswith("#"):
-        for end in reversed([match.end() for match in re.finditer(r"\S+", text)]):
+        for end in reversed([match.end() for match in re.finditer(r"[^\s,]+", text)]):
+            python = as_python(text[:end])
             try:
-                node = ast.parse(text[:end], mode="eval").body
+                node = ast.parse(python, mode="eval").body
             except (SyntaxError, ValueError, RecursionError, MemoryError):
                 continue
-            parts = node.elts if isinstance(node, ast.Tuple) else [node]
-            found += [ast.get_source_segment(text, part) or "" for part in parts]
+            if python == text[:end]:
+                parts = node.elts if isinstance(node, ast.Tuple) else [node]
+                found += [ast.get_source_segment(text, part) or "" for part in parts]
+            elif isinstance(node, ast.Tuple) or node.end_col_offset != len(python.encode()):
+                continue  # with a shown name among them, they are taken one at a time
+            else:
+                found.append(text[:end])
             text = text[end:]
             break
         else:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import code
+import contextlib
 import getpass
 import io
 import itertools
@@ -27,6 +29,8 @@ from nbdist.wire import sources
 
 # ipykernel puts a subclass of its own in pdb.Pdb.
 _Pdb: Any = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
+
+_LEAVE = ("exit", "exit()", "quit", "quit()", "\x04")  # a notebook's prompt has no end of input
 
 _asking = threading.Lock()
 _debugger: RankPdb | None = None
@@ -60,7 +64,16 @@ class _Commands:
         self.readline = read
 
 
+class _Interpreter(code.InteractiveConsole):
+    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
+        print("".join(traceback.format_exception_only(sys.exc_info()[1])), end="")
+
+    showsyntaxerror = showtraceback
+
+
 class RankPdb(_Pdb):
+    """pdb with its commands and answers sent through the kernel."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank, self._printed = rank, io.StringIO()
         commands: Any = _Commands(self._read_command)
@@ -73,6 +86,18 @@ class RankPdb(_Pdb):
         self._printed.seek(0)
         self._printed.truncate()
         return ask(self._rank, "debugger", printed, stacks.as_stack(self.stack[: self.curindex + 1])) + "\n"
+
+    def do_interact(self, arg: str) -> None:
+        """interact
+
+        Run Python on this rank, with a copy of the current frame's variables. `exit` returns to the debugger.
+        """
+        console = _Interpreter({**self.curframe.f_globals, **self.curframe.f_locals})
+        print("Python on this rank. `exit` returns to the debugger.")
+        unfinished = False
+        with contextlib.suppress(SystemExit, EOFError):
+            while (line := ask(self._rank, "input", "... " if unfinished else ">>> ")).strip() not in _LEAVE:
+                unfinished = console.push(line)
 
     def interaction(self, *args: Any) -> None:
         try:

@@ -6,24 +6,27 @@ from typing import Any
 
 import torch
 
+from nbdist.log import logger
 from nbdist.rank.probes import naming, sharding
 from nbdist.rank.probes.diff import measuring
+from nbdist.rank.probes.scope import Scope
 from nbdist.rank.runtime import Rank
 from nbdist.records.calls import Shape
-from nbdist.records.graph import Graph, Names, Node
+from nbdist.records.graph import Gradient, Graph, Names, Node
 from nbdist.records.requests import Cell
 
 MOST_NODES = 250_000
 
 
 def backward_graph(rank: Rank, cell: Cell) -> Graph:
-    tensor = naming.evaluate(rank, cell)
+    scope = Scope(rank)
+    tensor = scope.evaluate(cell.code)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"it is of type {type(tensor).__name__}, and a tensor such as the loss is needed")
-    holdings, twins = naming.holdings(rank.namespace), sharding.gathered_twins()
+    holdings, twins = naming.holdings(scope), sharding.gathered_twins()
     names: dict[int, Names] = {}
     for variable, tensors in holdings.items():
-        for name, each in tensors:
+        for name, each, _ in tensors:
             names[id(each)] = (*names.get(id(each), ()), (variable, name))
     used: set[int] = set()
 
@@ -44,14 +47,14 @@ def backward_graph(rank: Rank, cell: Cell) -> Graph:
             nodes.append(leaf(function.variable))
         else:
             nodes.append(Node(function.name(), tuple(index[each] for each in inputs[function]), _shape(function)))
-    models = [tensors for tensors in holdings.values() if any(id(each) in used for _, each in tensors)]
+    models = [tensors for tensors in holdings.values() if any(id(each.tensor) in used for each in tensors)]
     unused = {
         id(each): names[id(each)]
         for tensors in models
-        for _, each in tensors
+        for _, each, _ in tensors
         if isinstance(each, torch.nn.Parameter) and each.requires_grad and id(each) not in used
     }
-    return Graph(tuple(nodes), frozenset(holdings), tuple(unused.values()))
+    return Graph(tuple(nodes), frozenset(holdings), tuple(unused.values()), tuple(scope.notes))
 
 
 def _inputs_under(root: Any) -> dict[Any, list[Any]]:
@@ -94,10 +97,11 @@ def _shape(function: Any) -> Shape | None:
     try:
         return tuple(map(int, function._input_metadata[0].shape))
     except Exception:  # private to torch, and nested tensors have none
+        logger.debug("a node of the graph has no shape", exc_info=True)
         return None
 
 
-def _state(gradient: Any) -> str:
+def _state(gradient: Any) -> Gradient:
     if gradient is None:
         return "none"
     values = (gradient._local_tensor if sharding.is_dtensor(gradient) else gradient).detach()
@@ -105,6 +109,8 @@ def _state(gradient: Any) -> str:
         values = values.coalesce().values() if values.is_sparse else values
         if not values.numel() or not measuring.has_its_memory(values):
             return "set"
-        return "not finite" if not values.isfinite().all() else "set" if values.any() else "zero"
+        if not values.isfinite().all():
+            return "not finite"
+        return "set" if values.any() else "zero"
     except RuntimeError:  # a layout or device whose values cannot be read
         return "set"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from nbdist.records.diff import Difference, Side, ValueDiff
@@ -12,15 +13,16 @@ from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, clipped, counte
 _HEADER = ("entry", "ranks", "holds", "largest difference", "differing")
 _MOST_SIDES = 6
 _WIDEST_VALUE = 60
+_NAME = re.compile(r"[^\W\d](?:[\w.<>]*\(\): )?[\w.\[\]'\"()]*")  # what a path can be put after
 
 
 def diff_view(expression: str, diff: ValueDiff, most: int | None, notes: Sequence[str] = ()) -> Sheet:
     ranks, subject = name_ranks(diff.ranks), f"`{clipped(expression, 80)}`"
     # A long expression would bury the part of each path that matters.
-    root = expression if len(expression) <= 24 and expression.replace(".", "_").isidentifier() else ""
+    root = expression if len(expression) <= 40 and _NAME.fullmatch(expression) else ""
 
     def name(path: str) -> str:
-        return clipped(root + path or expression, 80)
+        return clipped(root + path or expression, 160)
 
     closing = [*_remarks(diff, [(text, [name(p) for p in paths]) for text, paths in diff.caveats]), *notes]
     if diff.reordered:
@@ -31,13 +33,16 @@ def diff_view(expression: str, diff: ValueDiff, most: int | None, notes: Sequenc
             return Sheet(f"Nothing in {subject} can be compared between {ranks}", *closing)
         verdict = "is equal within the tolerance" if diff.tolerated else "is equal"
         partly = not diff.whole or any(text != "empty" for text, _ in diff.caveats)
-        extent = ", as far as it was compared" * partly
+        extent = ", as far as it was compared" if partly else ""
         return Sheet(f"{subject} {verdict} on {ranks}{extent} ({counted(diff.compared, 'entry', 'entries')})", *closing)
     count = len({each.path for each in diff.differences})
-    title = f"{subject} differs between {ranks}" + f" in {count:,} of {diff.compared:,} entries" * (diff.compared > 1)
+    title = f"{subject} differs between {ranks}"
+    if diff.compared > 1:
+        title += f" in {count:,} of {diff.compared:,} entries"
     worst = max(diff.differences, key=_largest)
     shown = list(diff.differences[:most])
-    shown += [worst] * (worst not in shown)
+    if worst not in shown:
+        shown.append(worst)
     rows: list[Row | Remark] = [row for each in shown for row in _rows(each, name(each.path))]
     if hidden := len(diff.differences) - len(shown):
         rows.append(Remark(f"... and {hidden:,} more; --all shows them"))
@@ -74,7 +79,9 @@ def _largest(difference: Difference) -> float:
 
 
 def _amount(largest: float) -> str:
-    return "not finite" if math.isinf(largest) else f"{largest:,}" if isinstance(largest, int) else f"{largest:.3g}"
+    if math.isinf(largest):
+        return "not finite"
+    return f"{largest:,}" if isinstance(largest, int) else f"{largest:.3g}"
 
 
 def _rows(difference: Difference, name: str) -> Iterator[Row]:
@@ -91,7 +98,8 @@ def _rows(difference: Difference, name: str) -> Iterator[Row]:
         if (gap := side.gap) and side.entry:
             largest = _amount(gap.largest)
             if side.entry.elements:
-                largest += f" at {list(gap.index)}" * bool(gap.index) + f": {gap.value} against {gap.reference}"
+                place = f" at {list(gap.index)}" if gap.index else ""
+                largest += f"{place}: {gap.value} against {gap.reference}"
                 share = f"{gap.count:,} of {side.entry.elements:,}"
         is_reference = side is reference
         yield Row((lead, rank_ranges(side.ranks), text, largest, share), odd=not is_reference, starts=is_reference)

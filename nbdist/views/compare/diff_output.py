@@ -36,9 +36,11 @@ def output_view(diff: OutputDiff) -> Sheet:
 
 
 def _headline(fork: Fork, first: bool) -> str:
-    place = f"line {fork.line:,}" + " of stderr" * (fork.stream == "stderr")
+    place = f"line {fork.line:,} of stderr" if fork.stream == "stderr" else f"line {fork.line:,}"
+    if fork.decimals_only and first:
+        return f"The output first differs at {place}, in a decimal number"
     if fork.decimals_only:
-        return f"The output {'first' if first else 'also'} differs at {place}, in a decimal number" + "." * (not first)
+        return f"The output also differs at {place}, in a decimal number."
     return f"The output parts at {place}" if first else f"Decimal numbers aside, the output parts at {place}."
 
 

@@ -22,13 +22,15 @@ def graph_view(expression: str, graph: MergedGraph, most: int | None, notes: Seq
     size = f"{counted(len(nodes) - leaves, 'operation')}, {counted(leaves, 'leaf', 'leaves')}"
     if any(nodes[index].oddity != "gradient" for index in odd):
         title = f"The graph under {subject} differs between {name_ranks(graph.ranks)}"
+    elif len(graph.ranks) > 1:
+        title = f"The graph under {subject} is the same on {name_ranks(graph.ranks)}"
     else:
-        title = f"The graph under {subject}{' is the same' * (len(graph.ranks) > 1)} on {name_ranks(graph.ranks)}"
+        title = f"The graph under {subject} on {name_ranks(graph.ranks)}"
     rows: list[Row | Remark] = []
     for index in with_gaps(len(nodes), _shown(len(nodes), odd, most or len(nodes))):
         if isinstance(index, range):
             hidden = sum(bool(nodes[each].oddity) for each in index)
-            which = f", {hidden:,} of them with differences" * bool(hidden)
+            which = f", {hidden:,} of them with differences" if hidden else ""
             rows.append(Remark(f"... {counted(len(index), 'node')} not shown{which}; --all shows them"))
         else:
             rows.append(_row(nodes[index], index, graph))
@@ -53,8 +55,9 @@ def _explanation(graph: MergedGraph) -> Iterator[str]:
     for lacking, nodes in [lack for lack in lacks if lack[0]][:5]:
         leaves = [f"`{node.label}`" for node in nodes if node.leaf]
         ops = Counter(node.label for node in nodes if not node.leaf)
-        what = [listing(leaves, 4)] * bool(leaves)
-        what += [f"{counted(sum(ops.values()), 'operation')} ({listing(list(ops), 4)})"] * bool(ops)
+        what = [listing(leaves, 4)] if leaves else []
+        if ops:
+            what.append(f"{counted(sum(ops.values()), 'operation')} ({listing(list(ops), 4)})")
         yield f"{sentence(name_ranks(lacking, 'lacks', 'lack'))} {', with '.join(what)}."
     if rewired := [node.label for node in graph.nodes if node.oddity == "rewired"]:
         yield f"The inputs of {listing(rewired, 4)} differ between ranks."
@@ -64,11 +67,12 @@ def _explanation(graph: MergedGraph) -> Iterator[str]:
 
 def _row(node: MergedNode, index: int, graph: MergedGraph) -> Row:
     def numbers(inputs: Sequence[int]) -> str:
-        return ", ".join(str(len(graph.nodes) - each) for each in inputs[:6]) + ", ..." * (len(inputs) > 6)
+        shown = ", ".join(str(len(graph.nodes) - each) for each in inputs[:6])
+        return f"{shown}, ..." if len(inputs) > 6 else shown
 
     cells = (
         str(index + 1),
-        clipped(f"* {node.label}" if node.leaf else node.label, 70),
+        clipped(f"* {node.label}" if node.leaf else node.label, 160),
         _shape(node),
         _varying([(numbers(inputs), ranks) for inputs, ranks in node.inputs]),
         _varying(node.gradients),
@@ -90,4 +94,6 @@ def _varying(values: Sequence[tuple[str, tuple[int, ...]]]) -> str:
     if len(values) == 1:
         return values[0][0]
     shown = [f"{value or 'nothing'} ({name_ranks(ranks)})" for value, ranks in values[:_MOST_VALUES]]
-    return "; ".join(shown) + "; ..." * (len(values) > _MOST_VALUES)
+    if len(values) > _MOST_VALUES:
+        shown.append("...")
+    return "; ".join(shown)

@@ -8,6 +8,7 @@ from typing import Any
 from nbdist.records.shapes import Inventory, Item, Variant
 from nbdist.records.words import byte_size, name_ranks, rank_ranges
 from nbdist.views import marks, markup
+from nbdist.views.compare.sheet import counted
 from nbdist.views.marks import Pieces
 from nbdist.views.report.text import columns, printable
 
@@ -19,6 +20,8 @@ _Lines = tuple[tuple[Pieces, ...], ...]
 
 
 class ShapeView:
+    """An inventory, ready to be shown."""
+
     def __init__(self, inventory: Inventory, differences_only: bool = False) -> None:
         self.inventory, self.differences_only = inventory, differences_only
         self._lines = functools.cache(_lines)
@@ -76,7 +79,7 @@ class ShapeView:
     def __repr__(self) -> str:
         heads, rows, notes = self._table()
         table = [
-            (*(("", "") if place else ("≠" * bool(item.differs), "  " * depth + item.name)), *map("".join, line))
+            (*(("", "") if place else _lead(item, depth)), *map("".join, line))
             for item, depth, lines in rows
             for place, line in enumerate(lines)
         ]
@@ -94,8 +97,12 @@ class ShapeView:
         return self.html()
 
 
+def _lead(item: Item, depth: int) -> tuple[str, str]:
+    return "≠" if item.differs else "", "  " * depth + item.name
+
+
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count > 1)}" if count else f"No {noun}s"
+    return counted(count, noun) if count else f"No {noun}s"
 
 
 def _lines(variants: tuple[Variant, ...], differs: tuple[str, ...]) -> _Lines:
@@ -112,11 +119,12 @@ def _lines(variants: tuple[Variant, ...], differs: tuple[str, ...]) -> _Lines:
             lines.append((label, marks.whole("absent", "presence" in differs), *[blank] * (len(COLUMNS) - 2)))
             continue
         odd = {field for field in differs if not usual or getattr(usual, field, None) != getattr(facts, field, None)}
+        compared = shapes if "shape" in odd else ()
         lines.append(
             (
                 label,
-                marks.whole(printable(facts.what), "what" in odd),
-                blank if facts.shape is None else marks.shape(facts.shape, shapes if "shape" in odd else ()),
+                marks.whole(printable(" ".join([facts.what, *facts.settings])), bool(odd & {"what", "settings"})),
+                blank if facts.shape is None else marks.shape(facts.shape, compared),
                 blank if facts.local is None else (str(list(facts.local)),),
                 marks.whole(f"{facts.sharding} {facts.state}".strip(), "sharding" in odd and bool(facts.sharding)),
                 marks.whole(facts.dtype, "dtype" in odd and bool(facts.dtype)),

@@ -11,6 +11,8 @@ from nbdist.views.report.text import columns, printable
 
 @dataclass(frozen=True)
 class Row:
+    """A line of a table."""
+
     cells: tuple[str, ...]
     odd: bool = False  # part of a difference
     starts: bool = False  # the first row of an item that may have several
@@ -28,6 +30,8 @@ class Remark:
 
 @dataclass(frozen=True)
 class Grid:
+    """A table."""
+
     header: tuple[str, ...]
     rows: tuple[Row | Remark, ...]
 
@@ -54,7 +58,8 @@ class Sheet:
         lines, after_grid = [self.title], False
         for block in self.blocks:
             is_grid = isinstance(block, Grid)
-            lines += [""] * (is_grid or after_grid)
+            if is_grid or after_grid:
+                lines.append("")
             lines += _grid_lines(block) if isinstance(block, Grid) else [block]
             after_grid = is_grid
         return printable("\n".join(lines))
@@ -106,7 +111,8 @@ def windows(texts: Sequence[str], at: Sequence[int], most: int) -> list[tuple[st
     parts = []
     for text, position in zip(texts, at, strict=True):
         start = 0 if len(text) <= most or position < most * 2 // 3 else position - most // 3
-        head, tail = "..." * (start > 0), "..." * (len(text) > start + most)
+        head = "..." if start > 0 else ""
+        tail = "..." if len(text) > start + most else ""
         parts.append((head + text[start : start + most] + tail, position - start + len(head)))
     return parts
 

@@ -32,7 +32,8 @@ class StackNode:
 
     @property
     def label(self) -> str:
-        return name_ranks(self.ranks) + f" ({self.threads} threads)" * (self.threads > len(self.ranks))
+        ranks = name_ranks(self.ranks)
+        return f"{ranks} ({self.threads} threads)" if self.threads > len(self.ranks) else ranks
 
     @property
     def parts(self) -> list[Stack]:
@@ -113,7 +114,8 @@ class StackView:
             yield f"\n{heading}"
             for branch in branches:
                 indent = "  " + "|  " * branch.depth
-                yield f"{indent}+- {branch.label}" + "  <- the odd branch" * branch.odd
+                mark = "  <- the odd branch" if branch.odd else ""
+                yield f"{indent}+- {branch.label}{mark}"
                 yield textwrap.indent("\n".join(map(stack_text, branch.parts)), f"{indent}|  ")
                 if ending := self._ending(heading, branch):
                     yield f"{indent}|  => {ending}"
@@ -136,7 +138,9 @@ def _job(thread: ThreadStack) -> str:
 
 
 def _heading(job: str, names: Sequence[str]) -> str:
-    return "Main thread" if job == MAIN_THREAD else f"Thread: {names[0] if len(set(names)) == 1 else job}"
+    if job == MAIN_THREAD:
+        return "Main thread"
+    return f"Thread: {names[0] if len(set(names)) == 1 else job}"
 
 
 def failure_view(report: Outcome, latest: bool = True) -> StackView:

@@ -18,57 +18,89 @@ _NOTICEABLE_SECONDS = 0.001
 def trace_view(
     sections: Sequence[Section], ranks: Collection[int], most: int | None, notes: Sequence[str] = ()
 ) -> Sheet:
-    """Shows the `most` latest steps, and the difference that the title names wherever it is."""
+    """Shows the `most` latest steps with the latest cell first, or with None all of them in the order they ran."""
     items = [(section, loop, step) for section in sections for loop in section.loops for step in loop.steps]
     if not items:
         return Sheet("No collectives have been recorded.", *notes)
     shown = set(range(max(len(items) - (most or len(items)), 0), len(items)))
-    shown |= around(len(items), [index for index, item in enumerate(items) if item[2].first][-1:], 3)
+    for index in [index for index, item in enumerate(items) if item[2].first][-1:]:  # wherever it is
+        shown |= around(len(items), [index], 3)
     several_groups = any(step.calls[0].group_name != "0" for _, _, step in items)
-    rows: list[Row | Remark] = []
-    current_section = current_loop = None
-    for index in with_gaps(len(items), shown):
-        if isinstance(index, range):
-            hidden = sum(items[each][1].times * items[each][2].count for each in index)
-            rows.append(Remark(f"... {counted(hidden, 'call')} not shown; --all shows them"))
-            continue
-        section, loop, step = items[index]
-        if section is not current_section:
-            rows.append(Remark(section.label, heading=True))
-        if loop is not current_loop and loop.times > 1:
-            rows.append(Remark(f"these {len(loop.steps)} steps, {loop.times:,} times:"))
-        current_section, current_loop = section, loop
-        rows += _rows(step, loop, section.label, several_groups)
-    total = sum(loop.times * step.count for _, loop, step in items)
-    title, *explanation = _verdict(sections, ranks, total)
+    blocks: list[list[Row | Remark]] = []
+    start = left_out = 0
+    for section in sections:
+        count = sum(len(loop.steps) for loop in section.loops)
+        if own := {index - start for index in shown.intersection(range(start, start + count))}:
+            blocks.append(list(_section_rows(section, own, several_groups)))
+        else:
+            left_out += _calls(section)
+        start += count
+    rows = [row for block in (blocks if most is None else reversed(blocks)) for row in block]
+    if left_out:
+        rows.append(Remark(f"... {counted(left_out, 'call')} of earlier cells not shown; --all shows them"))
+    title, *explanation = _verdict(sections, ranks)
     return Sheet(title, *explanation, Grid(_HEADER, tuple(rows)), *notes)
 
 
-def _verdict(sections: Sequence[Section], ranks: Collection[int], total: int) -> list[str]:
-    section = next((section for section in reversed(sections) if section.difference), None)
-    if not section or not section.difference:
-        calls = counted(total, "call")
-        return [f"No difference between {name_ranks(ranks)} in {calls}" if len(ranks) > 1 else f"{calls} on one rank"]
-    call = section.difference.calls[0]
+def _calls(section: Section) -> int:
+    return sum(loop.times * step.count for loop in section.loops for step in loop.steps)
+
+
+def _section_rows(section: Section, shown: Collection[int], several_groups: bool) -> Iterator[Row | Remark]:
+    steps = [(loop, step) for loop in section.loops for step in loop.steps]
+    yield Remark(section.label, heading=True)
+    current_loop = None
+    for index in with_gaps(len(steps), shown):
+        if isinstance(index, range):
+            hidden = sum(loop.times * step.count for loop, step in steps[index.start : index.stop])
+            yield Remark(f"... {counted(hidden, 'call')} not shown; --all shows them")
+            continue
+        loop, step = steps[index]
+        if loop is not current_loop and loop.times > 1:
+            yield Remark(f"these {len(loop.steps)} steps, {loop.times:,} times:")
+        current_loop = loop
+        yield from _rows(step, loop, section.label, several_groups)
+
+
+def _verdict(sections: Sequence[Section], ranks: Collection[int]) -> list[str]:
+    """On the latest cell that made a call, and only then on an earlier one."""
+    latest = sections[-1]
+    if latest.difference:
+        return _difference(latest, latest.difference)
+    calls = f"{counted(_calls(latest), 'call')} of {latest.label}"
+    title = f"No difference between {name_ranks(ranks)} in {calls}" if len(ranks) > 1 else f"{calls} on one rank"
+    for section in reversed(sections):
+        if section.difference:
+            first, *rest = _difference(section, section.difference)
+            return [title, f"Earlier: {first}", *rest, "The later cells have no difference."]
+    return [title]
+
+
+def _difference(section: Section, step: Step) -> list[str]:
+    call = step.calls[0]
     group = "the default group" if call.group_name == "0" else f"the group of {name_ranks(call.group)}"
     numbered = not call.is_point_to_point and call.primitive != "new_group"
     place = f"call {call.seq} on {group}" if numbered else f"rank {call.rank}'s {call.op}"
-    lines = [f"The first difference in {section.label} is at {place}", section.difference.problem]
+    lines = [f"The first difference in {section.label} is at {place}", step.problem]
     if section.lead_up:
         lines.append(f"From call {section.lead_up.calls[0].seq} on, the ranks were calling from different lines.")
-    if section is not sections[-1]:
-        lines.append("The later cells have no difference.")
     return lines
+
+
+def _number(step: Step) -> str:
+    first = step.calls[0]
+    if first.primitive == "new_group":
+        return ""
+    number = str(first.seq) if step.last_seq == first.seq else f"{first.seq}..{step.last_seq}"
+    return f"{number} (x{step.count})" if step.count > 1 else number
 
 
 def _rows(step: Step, loop: Loop, cell: str, several_groups: bool) -> Iterator[Row | Remark]:
     first = step.calls[0]
     if step.first:
         yield Remark("first difference:", odd=True)
-    number = str(first.seq) + f"..{step.last_seq}" * (step.last_seq != first.seq)
-    number = "" if first.primitive == "new_group" else number + f" (x{step.count})" * (step.count > 1)
-    group = "" if not several_groups else "default" if first.group_name == "0" else rank_ranges(first.group)
-    lead = (("| " if loop.times > 1 else "") + number, group)
+    group = "default" if first.group_name == "0" else rank_ranges(first.group)
+    lead = (f"| {_number(step)}" if loop.times > 1 else _number(step), group if several_groups else "")
     depth = _telling_depth(step.calls)
     waited = {call.rank: seconds for call, seconds in zip(step.calls, step.waited, strict=True)}
     sides = list(grouped(step.calls, lambda call: _describe(call, depth)).items())
@@ -98,8 +130,12 @@ def _describe(call: Call, depth: int) -> tuple[str, str, str, str]:
     op = call.op
     if call.is_point_to_point:
         op += f" {'to' if call.primitive == 'send' else 'from'} {'any' if call.peer is None else call.peer}"
-        op += f" tag {call.tag}" * bool(call.tag)
-    op += f" root {call.root}" * (call.root is not None) + f" {call.reduce_op}" * (call.reduce_op not in (None, "SUM"))
+        if call.tag:
+            op += f" tag {call.tag}"
+    if call.root is not None:
+        op += f" root {call.root}"
+    if call.reduce_op not in (None, "SUM"):
+        op += f" {call.reduce_op}"
     shape = f"{shapes_text(call.shapes, 2)} {', '.join(dict.fromkeys(call.dtypes))}".strip()
     names = listing(call.identity if call.origin == "key" else call.names, 2)
     name = ": ".join(filter(None, [call.purpose.replace("`", ""), names]))
@@ -115,4 +151,4 @@ def _wait(ranks: Sequence[int], waited: dict[int, float]) -> str:
     if waited[longest] < _NOTICEABLE_SECONDS:
         return "<1 ms"
     amount = f"{waited[longest] * 1000:.0f} ms" if waited[longest] < 1 else duration(waited[longest])
-    return amount + f" (rank {longest})" * (len(ranks) > 1)
+    return f"{amount} (rank {longest})" if len(ranks) > 1 else amount

@@ -26,6 +26,8 @@ _HELP = """Across ranks:
 
 
 class Debugger:
+    """Answers a job's prompts from the user's thread."""
+
     def __init__(
         self, job: Job, console: Console, ask: Callable[[str, bool], str], pump: Callable[[float], None]
     ) -> None:
@@ -46,6 +48,8 @@ class Debugger:
                 rank, prompt = questions[0], prompts[questions[0]]
                 self._pump(0)
                 job.answer(rank, self._ask(f"[rank {rank}] {prompt.text}", prompt.kind == "password"))
+                if self._in_session:  # as under `interact`: the next prompt must be this rank's again
+                    self._wait_for([rank], None)
             elif prompts:
                 self._take_command()
         except EOFError:
@@ -84,9 +88,14 @@ class Debugger:
             self._list_ranks()
         elif re.fullmatch(r"rank\s+\d+", line):
             self._select(int(rest))
+        elif line.split() == ["all", "interact"]:
+            self._console.say("interact is for one rank. Select it with `rank N`.\n")
+        elif word == "all" and rest:
+            self._send(self._stopped(), rest)
         elif line:
-            self._console.say(_HELP * (line in ("h", "help")))
-            self._send(*((self._stopped(), rest) if word == "all" and rest else ([self.selected or 0], line)))
+            if line in ("h", "help"):
+                self._console.say(_HELP)
+            self._send([self.selected or 0], line)
 
     def _quit(self) -> None:
         if not self._job.interrupts:
@@ -139,7 +148,7 @@ class Debugger:
         return self._job.live().ranks if isinstance(self._job, CellJob) else ()
 
     def _show_answers(self, ranks: Collection[int]) -> None:
-        prompts = self._job.prompts.copy()
+        prompts = {rank: prompt for rank, prompt in self._job.prompts.copy().items() if prompt.kind == "debugger"}
         fresh = [rank for rank in ranks if rank in prompts and self._shown.get(rank) is not prompts[rank]]
         self._shown.update({rank: prompts[rank] for rank in fresh})
         for text, same in grouped(fresh, lambda rank: prompts[rank].text.rstrip("\n")).items():
@@ -159,7 +168,9 @@ class Debugger:
 
     def _place(self, rank: int) -> str:
         prompt, rows = self._job.prompts.get(rank), self._rows()
-        frame = prompt.stack[-1] if prompt and prompt.stack else rows[rank].frame if rows else None
+        frame = rows[rank].frame if rows else None
+        if prompt and prompt.stack:
+            frame = prompt.stack[-1]
         if prompt:
             state = "stopped"
         elif not rows:

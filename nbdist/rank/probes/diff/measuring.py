@@ -49,7 +49,7 @@ def measure(tensor: torch.Tensor, start: int, reference: torch.Tensor, tolerance
     wide = torch.complex128 if own.is_complex() else torch.float64
     mine, theirs = own.to(wide), reference.to(wide)
     distance = (mine - theirs).abs().nan_to_num(nan=math.inf, posinf=math.inf)
-    if own.is_floating_point() or own.is_complex():
+    if own.is_floating_point() or reference.is_floating_point() or own.is_complex():
         unequal = (mine != theirs) & ~(mine.isnan() & theirs.isnan())
     else:  # large integers are equal as floats when they are not
         unequal, distance = own != reference, distance.clamp(min=1)
@@ -63,7 +63,7 @@ def measure(tensor: torch.Tensor, start: int, reference: torch.Tensor, tolerance
         rest, position = divmod(rest, size)
         index.append(position)
     value, other = own[at].item(), reference[at].item()
-    largest = abs(value - other) if type(value) is int else float(distance[at])
+    largest = abs(value - other) if type(value) is type(other) is int else float(distance[at])
     return Gap(int(beyond.sum()), largest, tuple(reversed(index)), *_told_apart(value, other))
 
 

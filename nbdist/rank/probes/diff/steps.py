@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbdist.rank.probes import naming
 from nbdist.rank.probes.diff import measuring, walking
+from nbdist.rank.probes.scope import Scope
 from nbdist.rank.runtime import Rank
 from nbdist.records.diff import Gap, Piece, Survey, Tolerance
 from nbdist.records.parcels import Parcel
@@ -18,13 +18,14 @@ _held: list[walking.ValueWalk] = []
 def take_apart(rank: Rank, cell: Cell, gradients: bool) -> None:
     """All that may run the user's code, and so has a time limit. Reading a large model has none."""
     release(rank)
-    walk = walking.ValueWalk(rank.namespace, gradients)
-    walk.run(naming.evaluate(rank, cell))
+    scope = Scope(rank)
+    walk = walking.ValueWalk(scope, gradients)
+    walk.run(scope.evaluate(cell.code))
     _held.append(walk)
 
 
 def survey(rank: Rank) -> Survey:
-    return Survey(tuple(walking.with_digests(_held[0])), _held[0].whole)
+    return Survey(tuple(walking.with_digests(_held[0])), _held[0].whole, tuple(_held[0].scope.notes))
 
 
 def export(rank: Rank, pieces: Sequence[Piece]) -> Parcel:

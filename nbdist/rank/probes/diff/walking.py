@@ -11,7 +11,6 @@ import itertools
 import random
 import re
 import sys
-import types
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,9 +19,11 @@ from typing import Any
 
 import torch
 
+from nbdist.log import logger
 from nbdist.rank.interrupts import TooSlow, time_limit
-from nbdist.rank.probes import naming, sharding
+from nbdist.rank.probes import naming, sharding, stored
 from nbdist.rank.probes.diff import measuring
+from nbdist.rank.probes.scope import Scope
 from nbdist.records.diff import SHARDED, ValuePart
 
 MOST_ENTRIES = 100_000
@@ -31,7 +32,9 @@ _LONGEST_TEXT = 2000
 _PACKED_FROM = 100  # a longer list of numbers is compared as one tensor
 _REPR_SECONDS = 1.0
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_NAMED_BY_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_MOST_DENSE = 1 << 20  # elements; a larger sparse tensor is compared by its indices and values
+_BY_VALUE = (torch.Tensor, torch.dtype, torch.device, enum.Enum)
+_INTERNAL = "internal to a wrapper or a library, and not compared"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class _Child:
     value: Any
     role: str = ""
     sharded: bool = False
+    form: str = ""  # given for a child that is not looked into
+    left_out: str = ""  # why not
 
 
 Description = tuple[dict[str, Any], Iterable[_Child]]  # the fields of an entry, and what it holds
@@ -50,12 +55,14 @@ def _digest(text: str | bytes) -> str:
 
 
 class ValueWalk:
-    def __init__(self, namespace: dict[str, Any], gradients: bool) -> None:
+    """Takes one value apart, and keeps its tensors for measuring."""
+
+    def __init__(self, scope: Scope, gradients: bool) -> None:
         self.entries: list[ValuePart] = []
         self.tensors: dict[str, torch.Tensor] = {}
         self.whole = True
-        self._namespace, self._gradients = namespace, gradients
-        self._partitioned = sharding.partitioned_optimizers(namespace)
+        self.scope, self._gradients = scope, gradients
+        self._partitioned = sharding.partitioned_optimizers({**scope.stopped_locals(), **scope.namespace})
         self._hanging: set[type] = set()
 
     def run(self, value: Any) -> None:
@@ -87,12 +94,15 @@ class ValueWalk:
 
     def _describe_safely(self, child: _Child, path: str) -> Description:
         value = child.value
+        if child.form:
+            return {"form": child.form, "caveat": child.left_out}, ()
         try:
             if child.sharded or id(value) in self._partitioned or sharding.is_shard(value):
                 return {"form": "a shard", "caveat": SHARDED}, ()
             fields, children = self._describe(value, path)
             return fields, list(itertools.islice(children, MOST_ENTRIES - len(self.entries)))
         except Exception as error:
+            logger.warning("failed while reading %s", path, exc_info=True)
             self.tensors.pop(path, None)
             return {"form": type(value).__name__, "caveat": f"unreadable ({type(error).__name__})"}, ()
 
@@ -122,11 +132,12 @@ class ValueWalk:
         if issubclass(kind, Mapping):
             keys = list(self._keys(value))
             children = (_Child(f"[{key}]", item) for key, item in zip(keys, value.values(), strict=False))
-            return {"form": "dict", "order": _digest("\0".join(keys))}, children
+            return {"form": "dict", "order": _digest("\0".join(keys))}, itertools.chain(children, _extras(value))
         if issubclass(kind, (set, frozenset)):
             return {"form": "set"}, (_Child(f"{{{key}}}", "present") for key in sorted(self._keys(value)))
         if issubclass(kind, (list, tuple, deque)):
-            return self._sequence(value, path)
+            fields, items = self._sequence(value, path)
+            return fields, itertools.chain(items, _extras(value))
         return self._object(value)
 
     def _tensor(self, tensor: Any, path: str) -> Description:
@@ -147,9 +158,10 @@ class ValueWalk:
         if tensor.is_quantized or tensor.is_mkldnn:
             tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
         elif tensor.layout is not torch.strided:
-            sparse = tensor.to_sparse_coo().coalesce()
-            parts = [_Child(".indices()", sparse.indices()), _Child(".values()", sparse.values())]
-            return {**fields, "form": f"{fields['form']} sparse"}, [*parts, *children]
+            fields["form"] += " sparse"
+            if tensor.numel() > _MOST_DENSE:
+                return fields, [*_nonzero_parts(tensor), *children]
+            tensor = tensor.to_dense()
         if not measuring.has_its_memory(tensor):
             return {**fields, "caveat": "without storage at the moment, and not compared"}, ()
         self.tensors[path] = tensor.as_subclass(torch.Tensor)
@@ -174,18 +186,33 @@ class ValueWalk:
         if len(items) >= _PACKED_FROM and all(
             type(each) is float or (type(each) in (int, bool) and abs(each) <= 2**53) for each in items
         ):
-            fields = self._tensor(torch.tensor(list(items), dtype=torch.float64, device="cpu"), path)[0]
+            dtype = torch.float64 if float in map(type, items) else torch.int64
+            fields = self._tensor(torch.tensor(list(items), dtype=dtype, device="cpu"), path)[0]
             return {**fields, "form": f"{form} numbers"}, ()
         names = getattr(type(items), "_fields", None)
         return {"form": form}, (_Child(f".{names[i]}" if names else f"[{i}]", each) for i, each in enumerate(items))
 
-    def _module(self, module: torch.nn.Module) -> Iterator[_Child]:
+    def _module(self, root: torch.nn.Module) -> Iterator[_Child]:
         """Not by `state_dict`, whose hooks may gather."""
-        yield from (_Child(f".{name}", each) for name, each in torch.nn.Module.named_parameters(module))
-        yield from (_Child(f".{name}", each, "buffer") for name, each in torch.nn.Module.named_buffers(module))
-        evaluating = [name for name, each in module.named_modules() if each.training != module.training]
-        mode = f"{module.training}, except in {evaluating}" if evaluating else module.training
-        yield _Child(".training", mode, "mode")
+        yield from (_Child(path, each) for path, each in stored.tensors_under(root, "_parameters"))
+        yield from (_Child(path, each, "buffer") for path, each in stored.tensors_under(root, "_buffers"))
+        modules = list(stored.modules_under(root))
+        others = [path.removeprefix(".") for path, each in modules if each.training != root.training]
+        yield _Child(".training", f"{root.training}, except in {others}" if others else root.training, "mode")
+        shared = {id(each) for _, each in modules}  # and objects such as a configuration, which every layer holds
+        for path, module in modules:
+            plain = stored.plain_attributes(module)
+            if path:
+                yield _Child(path, None, "attribute", form=type(module).__name__)
+            if plain.is_wrapper:
+                yield _Child(f"{path}.__dict__", None, "attribute", form="attributes", left_out=_INTERNAL)
+            for name in plain.internal:
+                yield _Child(f"{path}.{name}", None, "attribute", form="an object", left_out=_INTERNAL)
+            for name, value in plain.data.items():
+                if id(value) not in shared:
+                    yield _Child(f"{path}.{name}", value, "attribute")
+                if stored.keeps_data_in_attributes(type(value)) and not isinstance(value, _BY_VALUE):
+                    shared.add(id(value))
 
     def _optimizer(self, optimizer: torch.optim.Optimizer) -> Iterator[_Child]:
         inner = vars(optimizer).get("optimizer")  # Accelerate's wrapper
@@ -196,21 +223,20 @@ class ValueWalk:
             yield _Child(f".param_groups[{index}]", {**group, "params": len(group["params"])})
         # By position, as in its state_dict: the notebook's names for a parameter may differ between ranks.
         for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-            name, sharded = self._parameter_names.get(id(parameter), ""), sharding.is_shard(parameter)
+            name, sharded = self._parameter_names.get(id(parameter), [""])[0], sharding.is_shard(parameter)
             if sharded or parameter in optimizer.state:
                 yield _Child(f".state[{index}]", optimizer.state.get(parameter), name, sharded)
 
     @functools.cached_property
-    def _parameter_names(self) -> dict[int, str]:
-        holdings = naming.holdings(self._namespace)
-        return {id(tensor): name for tensors in reversed(holdings.values()) for name, tensor in tensors}
+    def _parameter_names(self) -> dict[int, list[str]]:
+        return naming.names_by_id(self.scope)
 
     def _object(self, value: Any) -> Description:
         kind = type(value)
         package, form = str(kind.__module__).partition(".")[0], {"form": kind.__name__}
         if kind is torch.device:  # each rank has its own index
             return self._by_text("device", value.type), ()
-        if issubclass(kind, _NAMED_BY_CODE):
+        if issubclass(kind, stored.CODE):
             return self._by_text(type(value).__name__, getattr(value, "__qualname__", None) or value.__name__), ()
         if kind is torch.Generator:
             return form, [_Child(".get_state()", value.get_state())]
@@ -220,9 +246,7 @@ class ValueWalk:
             return form, [_Child(".bit_generator.state", value.bit_generator.state)]
         if package == "pandas" and hasattr(kind, "to_dict"):  # its repr leaves most of the data out
             return form, [_Child(".to_dict()", value.to_dict())]
-        # The standard library's attributes are mostly caches, locks and handles.
-        plain = package not in sys.stdlib_module_names or package in ("types", "argparse", "__main__")
-        if plain and not issubclass(kind, BaseException) and (attributes := _stored_attributes(value)):
+        if stored.keeps_data_in_attributes(kind) and (attributes := stored.attributes(value)):
             return form, (_Child(f".{name}", item) for name, item in attributes.items())
         if kind.__repr__ is object.__repr__:
             empty = kind.__module__ == "__main__"
@@ -257,18 +281,15 @@ class ValueWalk:
             yield text if seen[text] == 1 else f"{text} #{seen[text]}"
 
 
-def _stored_attributes(value: Any) -> dict[str, Any]:
-    found = {}
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-    with contextlib.suppress(AttributeError):
-        found |= object.__getattribute__(value, "__dict__")
-    # One rank may have filled a cache that another has not.
-    cached = {name for name in found if isinstance(getattr(type(value), str(name), None), functools.cached_property)}
-    return {name: item for name, item in found.items() if name not in cached}
+def _extras(container: Any) -> Iterator[_Child]:
+    return (_Child(f".{name}", each) for name, each in stored.extra_attributes(container).items())
+
+
+def _nonzero_parts(tensor: torch.Tensor) -> list[_Child]:
+    """A zero is the same whether it is stored or not."""
+    sparse = tensor.to_sparse_coo().coalesce()
+    nonzero = sparse.values().ne(0).unsqueeze(-1).flatten(1).any(1)
+    return [_Child(".indices()", sparse.indices()[:, nonzero]), _Child(".values()", sparse.values()[nonzero])]
 
 
 def with_digests(walk: ValueWalk) -> Iterator[ValuePart]:
@@ -284,4 +305,5 @@ def with_digests(walk: ValueWalk) -> Iterator[ValuePart]:
                 known[view] = measuring.digest(tensor)
             yield dataclasses.replace(entry, digest=known[view])
         except Exception as error:
+            logger.warning("failed while reading %s", entry.path, exc_info=True)
             yield dataclasses.replace(entry, elements=None, caveat=f"unreadable ({type(error).__name__})")

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import torch
 
+from nbdist.log import logger
+from nbdist.rank.probes import stored
 from nbdist.records.calls import Shape
 from nbdist.records.shapes import Facts
+
+_SIZES = re.compile(r".*_(features|channels|dim|size|shape|embeddings)")
 
 
 def flattened_parameters(module: torch.nn.Module) -> dict[int, Shape]:
@@ -50,7 +55,23 @@ def describe(tensor: torch.Tensor, role: str = "", flattened: Shape | None = Non
             state,
         )
     except Exception:  # a lazy module's parameter and a nested tensor have no one shape
+        logger.debug("a %s has no shape", type(tensor).__name__, exc_info=True)
         return Facts(f"{type(tensor).__name__} with no fixed shape")
+
+
+def describe_array(array: Any) -> Facts:
+    return Facts("array", _sizes(array.shape), str(array.dtype), "cpu", elements=array.size, bytes=array.nbytes)
+
+
+def settings(module: torch.nn.Module, attributes: dict[str, Any]) -> tuple[str, ...]:
+    """Its public numbers, flags and words, as in `p=0.1`. Not the sizes that one of torch's layers shows as shapes."""
+    has_shapes = type(module).__module__.startswith("torch.") and bool(stored.held(module, "_parameters"))
+    return tuple(
+        f"{name}={value!r:.100}"
+        for name, value in attributes.items()
+        if stored.SCALARS.issuperset(map(type, value if type(value) is tuple else (value,)))
+        if not name.startswith("_") and not (has_shapes and _SIZES.fullmatch(name))
+    )
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:

@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-import traceback
-from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any
 
+import torch
+
+from nbdist.log import logged
 from nbdist.rank import exceptions
-from nbdist.rank.execution import variables
+from nbdist.rank.probes import stored
+from nbdist.rank.probes.scope import Scope
 from nbdist.rank.probes.shapes import describing, statistics
 from nbdist.rank.probes.shapes.walking import ShapeWalk
 from nbdist.rank.runtime import Rank
 from nbdist.records.shapes import Facts, Listing, Values
-from nbdist.wire import sources
 from nbdist.wire.namespace import names
 
 
 def listing(rank: Rank, expressions: Sequence[str]) -> Listing:
     """With no expressions: every variable, and the locals of the functions that the last failure stopped."""
-    walk, failures = _walk(rank, expressions)
-    return Listing(tuple(walk.entries), tuple(walk.notes), tuple(failures))
+    scope = Scope(rank)
+    walk, failures = _walk(scope, expressions)
+    return Listing(tuple(walk.entries), tuple(walk.notes), tuple(failures), walk.labels, tuple(scope.notes))
 
 
 def values(
     rank: Rank, expressions: Sequence[str], name: str, span: tuple[float, float] | None = None
 ) -> Values | tuple[int, ...] | str:
     """Statistics of the listed tensor `name`, or its histogram over `span`, or why there are none."""
-    tensor = _walk(rank, expressions)[0].tensors.get(name)
-    if tensor is None:
+    scope = Scope(rank)
+    tensor = _walk(scope, expressions)[0].tensors.get(name)
+    if tensor is None:  # an optimizer's state is listed by position, and shown by its parameter's name
+        with logged(f"looking for {name}"):
+            tensor = scope.evaluate(name)
+    if stored.is_array(tensor):
+        if tensor.dtype.kind not in "biufc":
+            return "it holds no numbers"
+        tensor = statistics.tensor_of(tensor)
+    if not isinstance(tensor, torch.Tensor):
         return "no such tensor here"
     local = describing.local_part(tensor)
     if local.is_meta:
@@ -36,33 +45,20 @@ def values(
     return statistics.histogram(local, *span) if span else statistics.summarise(local)
 
 
-def _walk(rank: Rank, expressions: Sequence[str]) -> tuple[ShapeWalk, list[str]]:
-    variables.provide_names(rank, replace=False)
-    stopped = _stopped_functions(rank)
-    walk, failures = ShapeWalk(rank.namespace), []
+def _walk(scope: Scope, expressions: Sequence[str]) -> tuple[ShapeWalk, list[str]]:
+    walk, failures = ShapeWalk(scope, named=bool(expressions)), []
     if not expressions:
-        for function, held in stopped.items():
-            for name, value in held.items():
-                walk.add(f"{function}(): {name}", value, optional=True)  # ranks stop in different places
-        for name, value in list(rank.namespace.items()):
+        for name, value in scope.stopped_locals().items():
+            walk.add(name, value, optional=True)  # ranks stop in different places
+        for name, value in list(scope.namespace.items()):
             if names.is_variable(name):
                 walk.add(name, value)
     for expression in expressions:
         try:
-            value = eval(expression, dict(ChainMap(rank.namespace, *stopped.values())))
+            value = scope.evaluate(expression)
         except Exception as error:
             failures.append(expression)
             walk.note(expression, None, Facts(f"{type(error).__name__}: {exceptions.record(error).message:.300}"))
         else:
-            walk.add(expression, value, always=True)
+            walk.add(expression, value)
     return walk, failures
-
-
-def _stopped_functions(rank: Rank) -> dict[str, dict[str, Any]]:
-    """The locals of the user's functions in the last failure, innermost first."""
-    found: dict[str, dict[str, Any]] = {}
-    for frame, _ in reversed(list(traceback.walk_tb(rank.failure.__traceback__ if rank.failure else None))):
-        code = frame.f_code
-        if code.co_name != "<module>" and sources.is_users(code.co_filename):
-            found.setdefault(getattr(code, "co_qualname", code.co_name), dict(frame.f_locals))
-    return found

@@ -1,0 +1,93 @@
+"""The parts of a value that is neither a tensor, a module nor an optimizer. None of its own code is run."""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import gc
+import itertools
+import numbers
+import pathlib
+import re
+import sys
+import types
+from collections import UserDict, UserList, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from nbdist.rank.probes import stored
+
+_MOST_OF_A_LIST = 1_000
+_MOST_OF_A_DICT = 50_000
+_WITHOUT_TENSORS = (
+    *stored.SCALARS,
+    *stored.CODE,
+    *(numbers.Number, bytearray, range, slice, enum.Enum, pathlib.PurePath, re.Pattern),
+    *(datetime.date, datetime.timedelta, torch.dtype, torch.device),
+)
+
+
+class Parts(NamedTuple):
+    """Each with the text that selects it."""
+
+    items: Sequence[tuple[str, Any]] = ()
+    attributes: Sequence[tuple[str, Any]] = ()
+    length: int | None = None  # of a container, which may have more items than are listed
+
+
+def holds_no_tensor(value: Any) -> bool:
+    kind, numpy = type(value), sys.modules.get("numpy")
+    if kind is object or issubclass(kind, _WITHOUT_TENSORS):
+        return True
+    if kind in (set, frozenset):
+        return stored.SCALARS.issuperset(map(type, value))
+    return numpy is not None and issubclass(kind, (numpy.generic, numpy.dtype))
+
+
+def parts_of(value: Any, into_libraries: bool) -> Parts | None:
+    """None for a value that is not looked into."""
+    kind = type(value)
+    if issubclass(kind, (UserDict, UserList)):  # such as BatchEncoding
+        others = stored.attributes(value)
+        inner = parts_of(others.pop("data", None), into_libraries)
+        return inner and inner._replace(attributes=_by_name(others))
+    if kind is types.MappingProxyType:
+        return parts_of(gc.get_referents(value)[0], into_libraries)
+    extras = _by_name(stored.extra_attributes(value))
+    if issubclass(kind, dict):
+        return Parts(list(by_key(value)), extras, dict.__len__(value))
+    if base := next((each for each in (list, tuple, deque) if issubclass(kind, each)), None):
+        if stored.SCALARS.issuperset(map(type, base.__iter__(value))):
+            return Parts(attributes=extras)
+        fields = getattr(kind, "_fields", None)
+        keys = (f".{field}" for field in fields) if fields else (f"[{index}]" for index in range(_MOST_OF_A_LIST))
+        return Parts(list(zip(keys, base.__iter__(value), strict=False)), extras, base.__len__(value))
+    is_data = is_dataclass(kind) or issubclass(kind, (Mapping, types.SimpleNamespace)) or stored.is_users(kind)
+    if stored.keeps_data_in_attributes(kind) and (is_data or into_libraries):
+        found = stored.attributes(value)
+        if found or stored.is_users(kind):  # a library's class without any is written in C
+            return Parts(attributes=_by_name(found))
+    return None
+
+
+def by_key(mapping: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for place, (key, part) in enumerate(list(itertools.islice(dict.items(mapping), _MOST_OF_A_DICT))):
+        simple = stored.SCALARS.issuperset(map(type, key if type(key) is tuple else (key,)))
+        # Another key's repr may hold an address, which would differ on every rank.
+        yield f"[{key!r:.200}]" if simple else f"[{type(key).__name__} {place}]", part
+
+
+def ragged_parts(value: Any) -> Parts:
+    """Of a nested tensor, or an array of objects."""
+    if stored.is_array(value):
+        indices = itertools.islice(sys.modules["numpy"].ndindex(value.shape), _MOST_OF_A_LIST)
+        return Parts([(str(list(index)) if index else "[()]", value[index]) for index in indices], (), value.size)
+    rows = value.detach().unbind()
+    return Parts([(f"[{index}]", row) for index, row in enumerate(rows[:_MOST_OF_A_LIST])], (), len(rows))
+
+
+def _by_name(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(f".{name}", part) for name, part in attributes.items()]

@@ -12,10 +12,9 @@ from nbdist.report import Report
 
 MOST_RANKS = 1 << 17
 MOST_CALLS = 256  # in a finding: each names its whole group, so a saved report would grow with the square
-RECORD_NEXT = (
-    "Run it again with the recorder, as in `torchrun ... -m nbdist record DIR train.py`, then `nbdist explain DIR`: "
-    "that shows what every rank was doing, and the line where they parted."
-)
+_RECORD = "under the recorder, as `torchrun ... -m nbdist record DIR train.py`, and explain DIR"
+RECORD_NEXT = f"To see what every rank did, and the line where they parted, run it again {_RECORD}."
+RECORD_OTHERWISE = f"If that shows nothing, run it again {_RECORD}."
 
 
 class Certainty(enum.IntEnum):

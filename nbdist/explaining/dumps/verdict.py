@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist.explaining import differences, operations
-from nbdist.explaining.account import MOST_CALLS, RECORD_NEXT, Account, Certainty
+from nbdist.explaining.account import MOST_CALLS, RECORD_NEXT, RECORD_OTHERWISE, Account, Certainty
 from nbdist.explaining.dumps.contents import Dump, Entry
 from nbdist.explaining.dumps.job import Job, stack_of
 from nbdist.explaining.dumps.waits import Meeting, Waits, answer_to, batch_of, follow
@@ -117,7 +117,7 @@ def _absence(job: Job, waits: Waits) -> Finding | None:
     if waits.stuck:
         hint = "Look for `Xid` in `dmesg -T` on that machine, and for a CUDA error in that rank's log."
     else:
-        hint = f"The dumps do not show what held it up: read that rank's log. If that says nothing: {RECORD_NEXT}"
+        hint = f"The dumps do not show what held it up: read that rank's log. {RECORD_OTHERWISE}"
     title = sentence(f"{name_ranks(roots)} held up the job")
     return _finding("missing_rank", job, waits, roots, title, lines, hint, direct)
 
@@ -149,7 +149,7 @@ def _stall(job: Job, waits: Waits) -> Finding | None:
             "Every member had made that call, and made it alike. Either it was still running when the dumps were "
             "written, or a GPU or the network failed."
         )
-    hint = "Explain the job's logs together with these dumps. If they say no more, run it again with `NCCL_DEBUG=INFO`."
+    hint = f"Explain the job's logs together with these dumps. {RECORD_OTHERWISE}"
     title = f"Ranks waited in {first.entry.op}, for a reason that the dumps do not show"
     return _finding("timeout", job, waits, set(), title, lines, hint, ends, suspects)
 
@@ -208,8 +208,8 @@ def _told(job: Job, meetings: Sequence[Meeting], roots: set[int]) -> list[str]:
     for meeting in meetings[:_MOST_LINES]:
         entry, peers = meeting.entry, [rank for rank in meeting.awaited if rank in roots] or meeting.unknown
         whom = f" for {name_ranks(peers)}" if peers else ""
-        number = "" if entry.is_transfer else f"call {entry.seq} "
-        doing = f"in {entry.op} ({number}on {job.group_words(entry.group)}){_place(entry)}"
+        number = "" if entry.is_transfer else f", call {entry.seq}"
+        doing = f"in {entry.op}{number} on {job.group_words(entry.group)}{_place(entry)}"
         lines.append(sentence(f"{name_ranks(meeting.waiters)} waited{whom} {doing}."))
     return lines
 

@@ -116,12 +116,16 @@ class Launches:
     members: list[int] = field(default_factory=list)  # only outliers are listed
 
 
+# An effect reports a peer's or the launcher's doing. Garbage is what an aborted collective returns.
+Role = Literal["own", "effect", "garbage", "ignored"]
+
+
 @dataclass(frozen=True)
 class Traceback:
     place: Place  # of its last line
     rank: int | None
     error: Raised
-    role: Literal["own", "effect", "ignored"]  # an effect reports a peer's or the launcher's doing
+    role: Role
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbdist.explaining.account import RECORD_NEXT
+from nbdist.explaining.account import RECORD_OTHERWISE
 from nbdist.explaining.logs.facts import Exit, Facts, Place, Traceback
 from nbdist.explaining.logs.launcher_messages import SIGNALS
 from nbdist.records.frames import innermost_user_frame
@@ -17,13 +17,11 @@ from nbdist.records.words import grouped, name_ranks, sentence
 _SIGNAL_NAMES = {-number: name for name, number in SIGNALS.items()}
 _FATAL = {-SIGNALS[name] for name in ("SIGILL", "SIGBUS", "SIGFPE", "SIGKILL", "SIGSEGV")}
 _SENT = {-SIGNALS[name] for name in ("SIGHUP", "SIGINT", "SIGTERM")}
-# An aborted collective returns garbage, on which these are raised, often before the timeout is printed.
-_AFTER_ABORT = re.compile(
-    r"Invalid mt19937 state|more than 1EB|has inconsistent 0 params|Ran out of input|invalid load key"
-    r"|Storage size calculation overflowed|tensor with negative dimension"
-)
+# These have causes of their own too, but beside a timeout they are read from an aborted collective's garbage.
+_MAYBE_GARBAGE = re.compile(r"inconsistent 0 params|Ran out of input|invalid load key|size calculation overflowed")
 _SURVIVED_CHARACTERS = 20_000
 _SURVIVED_BARS = 3
+_WHOLE_LOG = f"Explain the whole of the job's stderr, from every node. {RECORD_OTHERWISE}"
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,14 @@ def sort_out(facts: Facts, waiting: set[int]) -> Faults:
     lost = {each.speaker.best_rank: each.place for each in reversed(facts.lost_connections.values())}
     absent = {member for each in facts.absences.values() for member in each.members} - waiting
     tracebacks = sorted((each for kept in facts.tracebacks.values() for each in kept), key=lambda each: each.place)
-    attributed = {(each.error.type, each.error.message) for each in tracebacks if each.rank is not None}
+    attributed = {each.error.message for each in tracebacks if each.rank is not None}
     raised, later, survived = [], [], []
     for each in tracebacks:
-        if each.role != "own" or (each.rank is None and (each.error.type, each.error.message) in attributed):
+        if each.role in ("effect", "ignored") or (each.rank is None and each.error.message in attributed):
             continue
         is_late = _is_after(each.place, symptoms) and each.rank not in absent
         is_cut_off = each.rank is not None and each.rank in lost and each.place.follows(lost[each.rank])
-        if is_late or is_cut_off or (symptoms and follows_aborts(each)):
+        if is_late or is_cut_off or each.role == "garbage" or (symptoms and follows_aborts(each)):
             later.append(each)
         elif _was_survived(each, facts, symptoms, bool(attributed or facts.members)):
             survived.append(each)
@@ -67,7 +65,7 @@ def sort_out(facts: Facts, waiting: set[int]) -> Faults:
 
 
 def follows_aborts(traceback: Traceback) -> bool:
-    return bool(_AFTER_ABORT.search(traceback.error.message))
+    return traceback.role == "garbage" or bool(_MAYBE_GARBAGE.search(traceback.error.message))
 
 
 def exits(facts: Facts) -> list[Exit]:
@@ -165,10 +163,19 @@ def unexplained_exit(facts: Facts) -> Finding | None:
     message = f"{title}. The launcher's lines do not show why."
     if first.code == -SIGNALS["SIGABRT"]:
         message += " NCCL's watchdog aborts a rank that has waited too long, so this one may only have waited."
-    hint = f"Explain the whole of the job's stderr, from every node. If that is lost: {RECORD_NEXT}"
     suspect = first.local_rank if first.rank is None else first.rank
     suspects = (suspect,) if first.code > 0 and suspect is not None else ()
-    return Finding("crash", "error", (), message, hint, title, suspects=suspects)
+    return Finding("crash", "error", (), message, _WHOLE_LOG, title, suspects=suspects)
+
+
+def garbage(later: Sequence[Traceback]) -> Finding | None:
+    if not (first := next((each for each in later if each.role == "garbage"), None)):
+        return None
+    message = (
+        f"`{first.error.type}: {first.error.message[:200]}` is raised on what an aborted collective returns. "
+        "So that rank had probably only waited, and the failure behind it is not in this log."
+    )
+    return Finding("exception", "error", (), message, _WHOLE_LOG, "A rank read garbage from a collective")
 
 
 def stop(facts: Facts) -> Finding | None:
@@ -179,7 +186,12 @@ def stop(facts: Facts) -> Finding | None:
         return None
     message = f"A user, a scheduler or a closed terminal ended it: {said[0]}. No rank reported a fault before that."
     return Finding(
-        "interrupt", "error", (), message, f"If it was hanging: {RECORD_NEXT}", "The job was stopped from outside"
+        "interrupt",
+        "error",
+        (),
+        message,
+        f"Look for the reason in the scheduler's log. {RECORD_OTHERWISE}",
+        "The job was stopped from outside",
     )
 
 
@@ -208,7 +220,7 @@ def _is_after(place: Place, symptoms: dict[int, Place]) -> bool:
 
 def _was_survived(traceback: Traceback, facts: Facts, symptoms: dict[int, Place], has_tags: bool) -> bool:
     """torch tags only the exception that ends a rank. Libraries print others and carry on."""
-    if traceback.rank is not None or "out of memory" in traceback.error.message:
+    if traceback.rank is not None or not traceback.error.frames or "out of memory" in traceback.error.message:
         return False
     if sum(bar.place.follows(traceback.place) for bar in facts.bars) >= _SURVIVED_BARS:
         return True

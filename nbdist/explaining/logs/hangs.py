@@ -54,6 +54,7 @@ def timeout(facts: Facts, stalls: Sequence[Stall], raised_later: set[int]) -> Fi
     if not lines:
         return None
     suspicions = [*_shortest_queue(facts), *_fewest_launches(facts), *_silent(facts, stalls), *_other_calls(stalls)]
+    suspicions += _fewer_calls(facts, stalls)
     if raised_later:
         suspicions.append((raised_later, f"{name_ranks(raised_later)}, which failed later without reporting a wait"))
     suspects = tuple(sorted(set().union(*(ranks for ranks, _ in suspicions))))
@@ -148,6 +149,20 @@ def _behind(facts: Facts, stalls: Sequence[Stall]) -> Iterator[tuple[int, str]]:
         if rank is not None and counts.failed is None and counts.completed == counts.enqueued < seq:
             name = differences.group_words(group.name, group.description)
             yield rank, f"never made call {seq} on {name}, and had finished every earlier one"
+
+
+def _fewer_calls(facts: Facts, stalls: Sequence[Stall]) -> Iterator[Suspicion]:
+    """As `_behind`, where the open call may be a transfer, which is counted apart."""
+    open_in = {stall.group.name: call.seq for stall in stalls if stall.group.is_unique for call in stall.calls[:1]}
+    waiting = {call.rank for stall in stalls for call in stall.calls}
+    behind = {
+        each.speaker.best_rank
+        for each in facts.counts.values()
+        if each.speaker.best_rank is not None
+        and each.completed == each.enqueued < open_in.get(each.speaker.group.name, -1)
+    }
+    if behind := behind - waiting:
+        yield behind, f"{name_ranks(behind)}, with no call open and fewer made than those that waited"
 
 
 def _stuck_watchdogs(facts: Facts) -> list[str]:

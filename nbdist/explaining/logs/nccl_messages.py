@@ -49,11 +49,18 @@ def _watchdog_timeout(scanner: Scanner, match: Match) -> None:
 @reads("NCCL operation timed out", r"NCCL operation timed out()", symptom=True)
 @reads("Aborting process", r"Aborting process (?:on rank <n> )?due to timeout()", symptom=True)
 @reads("NCCL timeout", r"NCCL timeout (?:in|when waiting)()", symptom=True)
+@reads("dump signal", r"dump signal (?:due to a collective timeout )?from this local rank()")
 def _timeout_in_unknown_call(scanner: Scanner, match: Match) -> None:
     scanner.timed_out(number(match[1]) / 1000)
 
 
-@reads("", r"(?:Timeout at NCCL work|detected by watchdog at work(?: sequence id)?): (<n>)")
+@reads("Timeout at NCCL", r"Timeout at NCCL work: (<n>)")
+def _timed_out_work(scanner: Scanner, match: Match) -> None:
+    seq = scanner.failed_work = number(match[1])
+    keep(scanner.facts.timeouts, (scanner.speaker, seq), Timeout(scanner.place, scanner.speaker, seq=seq))
+
+
+@reads("", r"detected by watchdog at work(?: sequence id)?: (<n>)")
 def _failed_work(scanner: Scanner, match: Match) -> None:
     scanner.failed_work = number(match[1])
 

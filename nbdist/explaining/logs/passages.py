@@ -14,7 +14,7 @@ _NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode()))
 
 # Colour codes come with their escape, with a stand-in for it, or without.
 _NOISE = re.compile(
-    r"\x1b\[[\d;?]{0,24}[A-Za-z]|(?:\^\[|\\x1b|\\033|\\u001b|#033|␛)?\[[\d;]{1,24}m"
+    r"\x1b\[[\d;?]{0,24}[A-Za-z]|(?:\^\[|\\x1b|\\033|\\u001b|#033|ESC|␛)?\[[\d;]{1,24}m"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\ufeff\ufffd]"
 )
 _TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?"
@@ -109,16 +109,25 @@ def _unwrapped(raw: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Labels and lines. A terminal's wrapping shows as several different lines of the greatest length."""
     width = max(map(len, raw))
     is_wrapped = width >= _NARROWEST_WRAP and len({line for line in raw if len(line) == width}) > 1
+    margin = _margin(raw) if is_wrapped else 0
     parts: list[str] = []
     for line in raw:
-        if parts and _NEW_MESSAGE.match(_unprefixed(line)[1]):
+        if parts and _NEW_MESSAGE.match(_unprefixed(line[margin:])[1]):
             yield _unprefixed("".join(parts))
             parts = []
-        parts.append(_unprefixed(line)[1] if parts else line)
+        parts.append(_unprefixed(line[margin:])[1] if parts else line)
         if not (is_wrapped and len(line) == width):
             yield _unprefixed("".join(parts))
             parts = []
     yield _unprefixed("".join(parts))
+
+
+def _margin(raw: Sequence[str]) -> int:
+    """The length of a prefix of unknown form that every line has, and that is no part of a message."""
+    first, last = min(filter(None, raw)), max(raw)
+    shared = next((index for index, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), 0)
+    prefix = first[: first.rfind(" ", 0, shared) + 1]
+    return 0 if _NEW_MESSAGE.match(prefix) or "rank" in prefix.lower() else len(prefix)
 
 
 def _unprefixed(line: str) -> tuple[str, str]:

@@ -8,10 +8,9 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from nbdist.explaining import frames
-from nbdist.explaining.logs.facts import MOST_OF_A_KIND, Facts, Place, Traceback
+from nbdist.explaining.logs.facts import MOST_OF_A_KIND, Facts, Place, Role, Traceback
 from nbdist.explaining.logs.passages import Passage
 from nbdist.explaining.logs.scanning import BOUNDARY, HEADER, TAG, rank_number
 from nbdist.records.frames import Frame, Raised
@@ -26,16 +25,20 @@ _USUAL_TYPE = (
 )
 # Lines may have been joined, so anything that can start one is looked for within it too.
 _STARTS = re.compile(rf"{TAG}|{HEADER}|{_FRAME}|(?<![^\s\]:])(?<!raise )(?<!except )(?P<type>{_USUAL_TYPE})")
-_ANY_TYPE = re.compile(r"((?:\w{1,40}\.){0,8}[A-Z]\w{1,60})(?:: |$)")
+_ANY_TYPE = re.compile(r"((?:\w{1,40}\.){1,8}[A-Z]\w{1,60}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})(?:: |$)")
 _OWNER = re.compile(r"rank : (\d{1,6}) \(local_rank|-- Process (\d{1,6}) terminated with the following")
 _THROWN = re.compile(r"throwing an instance of '([\w:]{1,80})'")
-_FROM_CPP = re.compile(r"(?:what\(\):|watchdog thread terminated with exception:) ?")
+_FROM_CPP = re.compile(
+    r"watchdog thread terminated with exception: ?|^what\(\):(?!.{0,150}terminated with exception) ?"
+)
+_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID )?(\w+) ?(?:\([^()]*\) )?Rank (\d{1,6})\]")
 _IGNORED = re.compile(r"Exception ignored|--- Logging error")
 _OF_THE_BACKEND = re.compile(r"(?:Runtime|Dist\w*|runtime_|system_)?[Ee]rror|EnforceNotMet|IoException")
 _EFFECT = re.compile(
     r"ChildFailedError|SignalException|CalledProcessError|ProcessE?\w+Exception|KeyboardInterrupt|Rendezvous\w+Error"
     r"|communicator was aborted|is killed by signal: (?:Terminated|Aborted)"
 )
+_ON_GARBAGE = re.compile(r"Invalid mt19937 state|more than 1EB")
 _NEEDS_NO_TRACEBACK = re.compile(r"out of memory|CUDA error|NCCL error|DDP expects|Expected to have finished reduction")
 
 
@@ -73,13 +76,26 @@ class TracebackReader:
             if error := _advance(process, piece):
                 self._keep(process, piece, error, passage, symptoms)
 
+    def _rank_by_group(self, piece: _Piece) -> int | None:
+        """`what():` has no tag, but quotes the group's prefix."""
+        if piece.rank is not None or not (prefix := _GROUP.search(piece.text, 0, 150)):
+            return None
+        name, member = prefix[1], rank_number(prefix[2])
+        known = {each.rank for each in self._facts.members if (each.group.name, each.member) == (name, member)}
+        if name == "0":
+            return member
+        return known.pop() if len(known) == 1 else None
+
     def _keep(self, process: _Process, piece: _Piece, error: Raised, passage: Passage, symptoms: Sequence[int]) -> None:
-        rank = next((each for each in (piece.rank, process.owner, self._file_rank) if each is not None), None)
+        said = (piece.rank, self._rank_by_group(piece), process.owner, self._file_rank)
+        rank = next((each for each in said if each is not None), None)
         following = bisect.bisect_left(symptoms, piece.start)
         has_symptom = following < len(symptoms) and symptoms[following] < _end_of_message(piece, error, passage)
-        role: Literal["own", "effect", "ignored"] = "own"
+        role: Role = "own"
         if has_symptom or _EFFECT.search(f"{error.type}: {error.message}"):
             role = "effect"
+        elif _ON_GARBAGE.search(error.message):
+            role = "garbage"
         elif process.is_ignored:
             role = "ignored"
         # A line that merely looks like an exception may be anybody's chatter.
@@ -87,10 +103,15 @@ class TracebackReader:
         if is_evident and len(self._facts.tracebacks) < MOST_OF_A_KIND:
             kept = self._facts.tracebacks.setdefault(rank, collections.deque(maxlen=_KEPT_FOR_A_RANK))
             # A rank's summary repeats its traceback, and without tags so does every peer's.
-            if not any((each.error.type, each.error.message) == (error.type, error.message) for each in kept):
+            if not any(is_repeat(each.error, error) for each in kept):
                 kept.append(Traceback(Place(self._file, passage.offset + piece.start), rank, error, role))
         process.frames.clear()
         process.in_traceback = process.wants_source = process.is_ignored = False
+
+
+def is_repeat(first: Raised, second: Raised) -> bool:
+    """C++ prints an error again under another type as the process ends."""
+    return first.message == second.message and (first.type == second.type or bool(first.message and not second.frames))
 
 
 def _advance(process: _Process, piece: _Piece) -> Raised | None:

@@ -59,7 +59,7 @@ def _shared_failure(facts: Facts, stalls: Sequence[waiters.Stall], found: Faults
     is_first = lost and lost.text.startswith(_INFINIBAND) and all(place.follows(lost.place) for place in gave_up)
     if lost and (is_first or not timeout):
         return _network(facts)
-    return timeout or faults.unexplained_exit(facts) or stopped
+    return timeout or faults.garbage(found.raised_later) or faults.unexplained_exit(facts) or stopped
 
 
 def _network(facts: Facts) -> Finding:

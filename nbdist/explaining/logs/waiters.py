@@ -81,7 +81,9 @@ def _waits(facts: Facts) -> list[Timeout]:
             group_at.setdefault((each.speaker.rank, each.speaker.member, each.seq), each.speaker.group)
     told = list(facts.timeouts.values())
     for counts in facts.counts.values():
-        is_error = counts.failed is not None and (facts.lost_connections or facts.tracebacks.get(counts.speaker.rank))
+        # The watchdog prints the same counts for an error as for a timeout.
+        has_raised = any(each.role == "own" for each in facts.tracebacks.get(counts.speaker.rank, ()))
+        is_error = counts.failed is not None and (facts.lost_connections or has_raised)
         if counts.enqueued > max(counts.completed, 0) and not is_error:
             told.append(Timeout(counts.place, counts.speaker, seq=counts.failed or max(counts.completed, 0) + 1))
     tagged = {(each.speaker.member, each.seq, each.op) for each in told if each.speaker.rank is not None}

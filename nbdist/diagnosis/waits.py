@@ -14,10 +14,14 @@ from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Status
 from nbdist.records.words import grouped, listing, name_ranks, sentence
 
+_FIRST_BATCH_HINT = (
+    "A group's first batch creates its communicator, which needs every member. Call barrier on the group first."
+)
+
 
 def halted_ranks(statuses: Mapping[int, Status], dead: Collection[int]) -> set[int]:
     """Those that will never make another call. A rank with no status is taken to be running."""
-    halted = {*dead, *(rank for rank, status in statuses.items() if not (status.running or status.background))}
+    halted = {*dead, *(rank for rank, status in statuses.items() if not _moves_by_itself(status))}
     waits = [wait for rank in halted if rank not in dead for wait in statuses[rank].waits if wait.blocking]
     obstacles = [_obstacles(wait, halted) for wait in waits]
     hoping_for = defaultdict(list)
@@ -35,6 +39,10 @@ def halted_ranks(statuses: Mapping[int, Status], dead: Collection[int]) -> set[i
     return halted
 
 
+def _moves_by_itself(status: Status) -> bool:
+    return status.running or status.background or any(wait.ends_by_itself for wait in status.waits)
+
+
 def _obstacles(wait: Wait, halted: Collection[int]) -> int:
     """How many halted ranks would have to move for the wait to end."""
     count = sum(peer in halted for peer in wait.missing)
@@ -44,9 +52,11 @@ def _obstacles(wait: Wait, halted: Collection[int]) -> int:
 def hopeless_waits(statuses: Mapping[int, Status], dead: Collection[int]) -> list[Wait]:
     """An open send or receive that the cell does not wait on is legal, and may be answered in a later cell."""
     halted = halted_ranks(statuses, dead)
-    waits = (wait for rank in sorted(statuses) if rank not in dead for wait in statuses[rank].waits)
+    waits = [wait for rank in sorted(statuses) if rank not in dead for wait in statuses[rank].waits]
+    # A timeout on any member breaks its group, which ends the other members' waits too.
+    expiring = {wait.lane for wait in waits if wait.ends_by_itself}
     binding = (wait for wait in waits if (wait.blocking and wait.main) or not wait.call.is_point_to_point)
-    return [wait for wait in binding if _obstacles(wait, halted)]
+    return [wait for wait in binding if _obstacles(wait, halted) and wait.lane not in expiring]
 
 
 def lanes_worth_trying(hopeless: Sequence[Wait]) -> frozenset[int]:
@@ -93,6 +103,8 @@ def explain(hopeless: Sequence[Wait], gone: Mapping[int, Absence], setting: Sett
     waits = one_per_rank(hopeless)
     if clashing := _kept_apart_by_arguments(waits):
         return mismatch.explain(clashing)
+    if crossed := _batched_against_plain(waits):
+        return crossed
     blocked = {wait.call.rank for wait in waits if wait.blocking}
     out = {rank for rank in gone if rank not in blocked}
     direct = [wait for wait in waits if _obstacles(wait, out)]
@@ -111,6 +123,25 @@ def _kept_apart_by_arguments(waits: Sequence[Wait]) -> list[Call]:
     return []
 
 
+def _batched_against_plain(waits: Sequence[Wait]) -> Finding | None:
+    transfers = {(call.rank, call.peer, call.group_name): call for call in (wait.call for wait in waits)}
+    for (rank, peer, group_name), batched in transfers.items():
+        plain = transfers.get((peer, rank, group_name)) if batched.batched and peer is not None else None
+        if plain and not plain.batched and plain.primitive != batched.primitive and plain.backend == batched.backend:
+            return Finding(
+                "argument_mismatch",
+                "error",
+                tuple(sorted((rank, plain.rank))),
+                f"Rank {rank} has its {batched.primitive} in a batch, while rank {peer} is in a plain {doing(plain)}. "
+                f"{batched.backend} runs the two kinds on different communicators, so they never meet.",
+                "Use batch_isend_irecv on both sides, or on neither.",
+                title=f"A batched {batched.primitive} cannot meet a plain {plain.primitive}",
+                calls=(batched, plain),
+                edges=edges_of(waits),
+            )
+    return None
+
+
 def _absence(reason: Absence, setting: Setting) -> tuple[str, str]:
     """For one rank, and for several."""
     return {
@@ -125,12 +156,16 @@ def _missing(direct: Sequence[Wait], waits: Sequence[Wait], gone: Mapping[int, A
     reasons = grouped(absent, gone.__getitem__)
     calls = [wait.call for wait in direct]
     verbs = ("waits in", "wait in") if direct[0].blocking else ("started", "started")
-    action = "answer" if calls[0].is_point_to_point else "join"
+    action = "answer" if calls[0].is_point_to_point or calls[0].primitive == "store" else "join"
     why = listing([name_ranks(ranks, *_absence(reason, setting)) for reason, ranks in reasons.items()])
     if "dead" in reasons and setting.ranks_live_on:
         hint = "Start fresh ranks with %dist_reset. Until then, only calls among the living can complete."
     elif "idle" in reasons:
         hint = "A collective needs every member of its group. Run the cell on all of them, or use a subgroup."
+    elif _is_first_batch(direct[0]):
+        hint = _FIRST_BATCH_HINT
+    elif calls[0].primitive == "store":
+        hint = "Some rank must set that key, in the same store and under the same prefix."
     elif calls[0].is_point_to_point:
         hint = "Every send needs a receive on its peer, with the same tag."
     elif calls[0].primitive == "new_group":
@@ -173,12 +208,16 @@ def _step(wait: Wait, name_group: bool) -> str:
     call = wait.call
     group = "default group" if call.group_name == "0" else f"group {call.group_name}"
     awaited = "" if call.is_point_to_point else f" for {name_ranks(wait.missing)}"
-    return doing(call) + f" ({group})" * name_group + awaited
+    return doing(call) + (f" ({group})" if name_group else "") + awaited
 
 
 def _deadlock_hint(waits: Sequence[Wait]) -> str:
     calls = [wait.call for wait in waits]
     primitives = {call.primitive for call in calls}
+    if any(map(_is_first_batch, waits)):
+        return _FIRST_BATCH_HINT
+    if "store" in primitives:
+        return "Set a key before any call that waits for the rank which needs it."
     if primitives == {"send"}:
         return "Each sends before it receives. Let one side receive first, or use isend and irecv."
     if primitives == {"recv"}:
@@ -188,6 +227,10 @@ def _deadlock_hint(waits: Sequence[Wait]) -> str:
     if "new_group" in primitives:
         return mismatch.NEW_GROUP_HINT
     return "Ranks must make the calls that they share in the same order, across all groups."
+
+
+def _is_first_batch(wait: Wait) -> bool:
+    return wait.connecting and wait.call.is_point_to_point and wait.missing != (wait.call.peer,)
 
 
 def _on_cycles(graph: Mapping[int, Sequence[int]]) -> set[int]:

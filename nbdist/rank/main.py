@@ -22,15 +22,19 @@ import torch
 import torch.distributed as dist
 
 from nbdist.rank import exceptions, frameworks, late_signals, tasks
-from nbdist.rank.execution import prompts
+from nbdist.rank.execution import prompts, workers
+from nbdist.rank.frameworks import shared_card
+from nbdist.rank.gate import patches, twins
+from nbdist.rank.gate.groups import WHOLE_GROUP
+from nbdist.rank.gate.store_waits import StoreWaits
 from nbdist.rank.runtime import Rank
+from nbdist.records.backends import OWN_HOST_ID
 from nbdist.records.messages import Descriptors, Ready, Setup
 from nbdist.wire import descriptors
 from nbdist.wire.channel import Channel
 from nbdist.wire.namespace import inheritance, pickling
 
 _MEETING_TIME = datetime.timedelta(minutes=30)  # the kernel watches the start, and can be interrupted
-_WATCHDOG_TIME = datetime.timedelta(days=7)
 
 
 def run_forked(setup: Setup, files: Descriptors, namespace: dict[str, Any]) -> NoReturn:
@@ -77,12 +81,16 @@ def live_as_rank(setup: Setup, files: Descriptors, channel: Channel, namespace: 
 def _join(rank: Rank, files: Descriptors) -> list[str]:
     setup = rank.setup
     atexit._clear()
+    if os.environ.get("NCCL_HOSTID") == OWN_HOST_ID:
+        os.environ["NCCL_HOSTID"] += str(setup.rank)
     if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
         _ = rank.shell  # the kernel's shell would display through the kernel's sockets
     if setup.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, setup.cores)
     torch.set_num_threads(setup.threads)
     inheritance.apply(setup.inherited)
+    for name in setup.inherited.get("hidden_variables", ()):  # a scheduler gave them to the kernel
+        os.environ.pop(name, None)
     _fork_workers_by_default()
     if rank.device.type != "cpu":
         torch.accelerator.set_device_index(rank.device.index)
@@ -93,14 +101,18 @@ def _join(rank: Rank, files: Descriptors) -> list[str]:
         store = dist.TCPStore("127.0.0.1", setup.store_port, timeout=_MEETING_TIME, wait_for_workers=False, **hosting)
     store = dist.PrefixStore("nbdist", store)
     dist.init_process_group(setup.backend, store=store, rank=setup.rank, world_size=setup.world_size)
-    if rank.device.type != "cpu":
-        dist.all_reduce(torch.zeros(1, device=rank.device))  # creates the communicator while all are here
     rank.adopt_default_group(store)
-    if "nccl" in setup.backend:
-        _outlast_breakpoints(rank)
+    rank.observer.device = rank.device
+    rank.observer.store_waits = StoreWaits(rank.number, rank.gate, rank.ledger, store)
+    rank.observer.store_waits.install()
+    notices = _prepare_streamed_backend(rank)
     prompts.install(rank)
+    workers.install(rank.namespace, setup.world_size)
     frameworks.prepare(on_cpu=rank.device.type == "cpu")
-    return rank.default_group.gate_new_groups()
+    if rank.device.index is not None:
+        shared_card.prepare(setup.local_rank, rank.device.index)
+    patches.patch_methods(rank.groups, rank.interceptor, rank.default_group)
+    return notices + patches.gate_new_groups(rank.groups, rank.interceptor, rank.default_group)
 
 
 def _fork_workers_by_default() -> None:
@@ -113,11 +125,14 @@ def _fork_workers_by_default() -> None:
             multiprocessing.set_start_method(None, force=True)
 
 
-def _outlast_breakpoints(rank: Rank) -> None:
-    """NCCL's watchdog would time a call whose peer is in the debugger. The gate keeps the usual limit."""
-    group: Any = dist.group.WORLD
-    rank.groups.of(group)  # notes that limit
-    group.set_timeout(_WATCHDOG_TIME)
+def _prepare_streamed_backend(rank: Rank) -> list[str]:
+    """Even unchecked cells go through the interceptor then, which must know every communicator that exists."""
+    group = rank.groups.of(dist.group.WORLD)
+    if group is None or group.streamed is None:
+        return []
+    twins.connect(group.streamed, WHOLE_GROUP)  # while all are here
+    rank.interceptor.updates.install()
+    return rank.interceptor.install()
 
 
 def _flush_open_files() -> None:

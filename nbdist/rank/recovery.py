@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import traceback
 from types import FrameType
 
-from nbdist.rank import frameworks, torch_private
+import torch
+
+from nbdist.rank import exceptions, frameworks, torch_private
 from nbdist.rank.branches import rewriting
 from nbdist.rank.frameworks import ddp
-from nbdist.rank.gate import work
+from nbdist.rank.gate import streams, twins
+from nbdist.rank.gate.groups import Carrier
+from nbdist.rank.gate.ticket import News
+from nbdist.rank.recorder.ledger import NotedCall
 from nbdist.rank.runtime import Rank
 from nbdist.records.evidence import Evidence
+from nbdist.records.leftovers import Loss
 from nbdist.records.recovery import GiveEvidence, Recover
 
 _RECENT = 48
+_MOST_LOSSES = 32
 
 
 def evidence(rank: Rank, request: GiveEvidence) -> Evidence:
     open_calls = request.open_calls
+    background, aborts = rank.interceptor.background, rank.interceptor.aborts
+    rank.default_group.end_second_world()
+    background.doom(request.doomed)
     rank.gate.drain(patience=1.0)
-    rank.groups.sever(everything=False)
-    groups = rank.groups.live().values()
-    # With no gate in the way, any group may hold a call that was never answered.
-    unchecked = not rank.interceptor.checks.collectives
     facts = Evidence(
-        groups=frozenset(group.key for group in groups),
-        spoiled_groups=frozenset(group.key for group in groups if group.spoiled or unchecked),
+        groups=frozenset(carrier.key for carrier in rank.groups.carriers()),
+        spoiled_groups=frozenset(carrier.key for carrier in aborts.needed()),
+        leftovers=background.leftovers(),
         group_count=torch_private.group_count(),
         buffer_syncs=ddp.buffer_syncs(),
     )
@@ -53,17 +61,80 @@ def _failure_frames(rank: Rank) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(rank.failure.__traceback__)] if rank.failure else []
 
 
-def recover(rank: Rank, plan: Recover) -> None:
-    rank.gate.reopen(plan.generation)
-    work.let_go()
-    torch_private.forget_open_coalescing()
-    torch_private.set_group_count(plan.group_count)
+def recover(rank: Rank, plan: Recover) -> tuple[Loss, ...]:
+    """Every member has stopped by now, so all abort together, and only then take memory for twins."""
+    interceptor = rank.interceptor
+    spoiled = [carrier for carrier in rank.groups.carriers() if carrier.key in plan.spoiled]
+    kept = interceptor.background.resolve(plan.leftovers, {carrier.scope for carrier in spoiled})
+    try:
+        _abort(rank, spoiled)
+        interceptor.forget_open_calls()
+        torch_private.set_group_count(plan.group_count)
+        _reset_models(rank, plan)
+        _make_twins(rank, plan)
+        return _losses(rank)
+    finally:
+        _restart_numbering(rank)
+        interceptor.aborts.cut_short.clear()
+        rank.gate.reopen(plan.generation, kept)
+        interceptor.background.reopened()
+
+
+def _abort(rank: Rank, spoiled: list[Carrier]) -> None:
+    rank.interceptor.aborts.abort(spoiled)
+    if not rank.interceptor.aborts.await_aborts():
+        rank.notice("An abort of NCCL has not returned. It goes on in the background.")
+    if any(carrier.scope in rank.gate.news[News.CAPTURED] for carrier in spoiled):
+        rank.notice("CUDA graphs that hold calls of an aborted group must be deleted and captured again.")
+    if device := next((carrier.device for carrier in spoiled if carrier.habits.streamed), None):
+        if any(isinstance(each, torch.OutOfMemoryError) for each in exceptions.chain(rank.failure)):
+            # torch has emptied its cache already. What fills the card is held by the failed frames.
+            for each in exceptions.chain(rank.failure):
+                traceback.clear_frames(each.__traceback__)
+            rank.notice("The failed functions' local variables were freed, to make room for new communicators.")
+            gc.collect()
+        streams.free_cache(device)
+
+
+def _reset_models(rank: Rank, plan: Recover) -> None:
     # Only if needed: after a typo between forward and backward, that backward must still sync gradients.
     for problem in frameworks.recover() if plan.mid_step else ():
         rank.notice(problem)
     if plan.mid_step or plan.unequal_syncs:
         ddp.agree_on_buffer_sync()
     ddp.restart_ordinals(plan.generation)
+
+
+def _make_twins(rank: Rank, plan: Recover) -> None:
     if plan.twins:
         rank.interceptor.install()  # it is what routes calls to a twin
-    rank.groups.renew(plan.twins, plan.generation)
+    held = {each.key: (known, each) for known, group in rank.groups.live().items() for each in group.distinct}
+    for key in sorted(plan.twins & held.keys()):
+        process_group, carrier = held[key]
+        twins.renew(rank.groups, process_group, carrier, f"nbdist-{plan.generation}-{carrier.scope}")
+
+
+def _restart_numbering(rank: Rank) -> None:
+    """Ranks have counted calls that others never made. Spared calls become the first of the new count."""
+    for group in rank.groups.live().values():
+        group.noted.serials.clear()
+        group.noted.serials_before_cell.clear()
+    for ticket in filter(rank.gate.spares, rank.gate.tickets()):
+        ticket.note.number()
+
+
+def _losses(rank: Rank) -> tuple[Loss, ...]:
+    losses = []
+    for ticket in rank.gate.dropped + rank.interceptor.background.refused_entry:
+        entry: NotedCall = ticket.note
+        if ticket.launched and entry.signature.arguments.primitive not in ("send", "barrier", "monitored_barrier"):
+            losses.append(Loss("unanswered", rank.ledger.call(entry)))
+        elif ticket.job is not None:
+            losses.append(Loss("background", rank.ledger.call(entry)))
+        elif entry.time < rank.interceptor.background.cell_began:
+            losses.append(Loss("earlier", rank.ledger.call(entry)))
+    for carrier in rank.interceptor.aborts.cut_short:
+        made = (each for each in reversed(list(rank.ledger.history)) if each.group is carrier.group)
+        if last := next((each for each in made if each.backend == carrier.key.backend), None):
+            losses.append(Loss("cut_short", rank.ledger.call(last)))
+    return tuple(losses[:_MOST_LOSSES])

@@ -2,97 +2,102 @@
 
 from __future__ import annotations
 
-import gc
-import re
 import sys
 import threading
 import time
-from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Collection, Mapping
+from types import FrameType
+from typing import cast
 
 import psutil
 import torch
 
-from nbdist.rank import stacks
+from nbdist.log import logged
+from nbdist.rank import stacks, threads
 from nbdist.rank.gate.agreement import Gate, OpenTicket
-from nbdist.rank.recorder.ledger import Ledger, NotedCall
+from nbdist.rank.gate.catching import catch_around
+from nbdist.rank.gate.store_waits import StoreWaits
+from nbdist.rank.gate.tickets import CallTicket
+from nbdist.rank.recorder.ledger import Ledger
 from nbdist.records.calls import Wait
-from nbdist.records.frames import ThreadStack
+from nbdist.records.frames import Stack, ThreadStack
 from nbdist.records.status import Status
 from nbdist.wire import sources
-from nbdist.wire.namespace import names
 
-# Names whose use suggests that a function communicates.
-_COMMUNICATION = re.compile(
-    r"(all_|monitored_)?(barrier|broadcast|gather|scatter|reduce|to_all)(_\w+)?|i?(send|recv)(_object_list)?"
-    r"|batch_isend_irecv|new_group|backward|full_tensor|wait_for_everyone|save_(state|checkpoint)|dcp|checkpoint"
-)
-# How long a thread that probably will not communicate is still given to do so.
-_BENEFIT_OF_DOUBT_SECONDS = 5.0
+Frames = Mapping[int, FrameType]
 
 
 class Observer:
+    """Only the waits decide a hang. An error in reading anything else is logged, and hides none."""
+
     def __init__(self, rank: int, gate: Gate, ledger: Ledger) -> None:
         self._rank, self._gate, self._ledger = rank, gate, ledger
         self._main = threading.get_ident()
         self._process = psutil.Process()
-        self._reading = threading.Lock()
+        self.device = torch.device("cpu")
+        self.store_waits: StoreWaits | None = None
         self.finished_at: float | None = 0.0  # None while a task runs
 
     def status(self, deep: bool) -> Status:
-        # Before Python 3.12, reading another thread's frames may start a collection, whose finalisers may
-        # let that thread run and free the very frame that is being read. That crashes the process.
-        with self._reading:
-            collecting = gc.isenabled()
-            gc.disable()
-            try:
-                return self._status(deep)
-            finally:
-                if collecting:
-                    gc.enable()
+        with threads.reading_frames():
+            return self._status(deep)
 
     def _status(self, deep: bool) -> Status:
         tickets = self._gate.open_tickets()
         frames = sys._current_frames()
-        threads = {thread.ident: thread for thread in threading.enumerate()}
-        joined = _joined_thread(frames.get(self._main))
-        waits = tuple(self._wait(each, joined, frames if deep else {}) for each in tickets or ())
-        blocked = {each.blocked_thread for each in tickets or ()}
+        cells_own = {self._main}
+        with logged("finding the threads that the cell waits for"):
+            cells_own |= threads.awaited_by(frames.get(self._main))
+        waits = [self._wait(each, cells_own, frames if deep else {}) for each in tickets]
+        if self.store_waits and (on_store := self.store_waits.current()):
+            waits.append(on_store)
+        known = {thread.ident: thread for thread in threading.enumerate()}
         others = {
-            ident: frame
+            ident: (known.get(ident), frame)
             for ident, frame in frames.items()
-            if ident != self._main and not _is_housekeeping(threads.get(ident))
+            if ident != self._main and not threads.is_housekeeping(known.get(ident))
         }
         main_waits = [wait.seconds for wait in waits if wait.main and wait.blocking]
         idle_for = max(main_waits, default=time.monotonic() - (self.finished_at or time.monotonic()))
         running = self.finished_at is None and not main_waits
-        background = not running and any(
-            _may_communicate(threads.get(ident), frame, idle_for)
-            for ident, frame in others.items()
-            if ident not in blocked
-        )
+        blocked = {each.blocked_thread for each in tickets}
+        free = [each for ident, each in others.items() if ident not in blocked]
+        background = not running and any(_may_communicate(thread, frame, idle_for) for thread, frame in free)
+        memory, device_memory = self._memory()
         return Status(
             self._rank,
             running=running,
-            background=background or tickets is None or self._gate.backlogged,
-            waits=waits,
+            background=background or self._gate.backlogged,
+            waits=tuple(waits),
             progress=self._gate.progress,
             collectives=self._ledger.count,
-            stack=stacks.stack_of(frames.get(self._main), not deep) if self.finished_at is None else (),
+            stack=_stack(frames.get(self._main), not deep) if self.finished_at is None else (),
             threads=tuple(
-                ThreadStack(getattr(threads.get(ident), "name", "a backend thread"), stacks.stack_of(frame))
-                for ident, frame in (others.items() if deep else ())
+                ThreadStack(thread.name if thread else "a backend thread", _stack(frame, False))
+                for thread, frame in (others.values() if deep else ())
             ),
-            memory=self._process.memory_info().rss,
-            device_memory=torch.cuda.memory_allocated() if torch.cuda.is_initialized() else None,
+            memory=memory,
+            device_memory=device_memory,
         )
 
-    def _wait(self, found: OpenTicket, joined: int | None, frames: dict[int, FrameType]) -> Wait:
-        ticket = found.ticket
-        entry: NotedCall = ticket.note
-        if not entry.names and not entry.site.purpose and found.blocked_thread in frames:
-            entry.names = _variables_holding(entry.tensor_ids, frames[found.blocked_thread])
-        blocker = found.blocked_thread
+    def _memory(self) -> tuple[int, int | None]:
+        memory, device_memory = 0, None
+        with logged("reading the process's memory"):
+            memory = self._process.memory_info().rss
+        with logged("reading the device's memory"):
+            module = torch.get_device_module(self.device.type)
+            if self.device.type != "cpu" and module.is_initialized():
+                device_memory = module.memory_allocated(self.device)  # this thread's own device is number 0
+        return memory, device_memory
+
+    def _wait(self, found: OpenTicket, cells_own: Collection[int], frames: Frames) -> Wait:
+        ticket, blocker = cast(CallTicket, found.ticket), found.blocked_thread
+        entry = ticket.note
+        if not entry.names and not entry.site.purpose and blocker in frames:
+            with logged("naming a call's tensor"):
+                entry.names = _variables_holding(entry.tensor_ids, frames[blocker])
+        # A streamed backend's timeout ends the process, so no program catches it.
+        can_raise = blocker is not None and ticket.carrier is not None and not ticket.carrier.habits.streamed
         return Wait(
             self._ledger.call(entry),
             found.missing,
@@ -100,11 +105,31 @@ class Observer:
             first=found.first,
             any_of=ticket.choices is not None,
             blocking=blocker is not None,
-            main=blocker in (self._main, joined or self._main) or (ticket.main and blocker in (None, ticket.thread)),
+            main=blocker in cells_own or (ticket.main and blocker in (None, ticket.thread)),
             refused=ticket.refused,
             seconds=time.perf_counter() - ticket.since,
-            limit=entry.limit,
+            limit=ticket.limit(),
+            caught=can_raise and not ticket.refused and bool(catch_around(_users_lines(blocker))),
+            connecting=ticket.connects,
         )
+
+
+def _users_lines(thread: int | None) -> list[tuple[str, int]]:
+    """Where a thread waits, which for an asynchronous call is not where it made the call."""
+    frames = stacks.frames_from(sys._current_frames().get(thread or 0))
+    return [(each.f_code.co_filename, each.f_lineno) for each in frames if sources.is_users(each.f_code.co_filename)]
+
+
+def _stack(frame: FrameType | None, users_only: bool) -> Stack:
+    with logged("reading a stack"):
+        return stacks.stack_of(frame, users_only)
+    return ()
+
+
+def _may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for: float) -> bool:
+    with logged("judging a background thread"):
+        return threads.may_communicate(thread, frame, idle_for)
+    return idle_for < threads.BENEFIT_OF_DOUBT_SECONDS
 
 
 def _variables_holding(tensor_ids: tuple[int, ...], frame: FrameType) -> tuple[str, ...]:
@@ -114,62 +139,3 @@ def _variables_holding(tensor_ids: tuple[int, ...], frame: FrameType) -> tuple[s
             holding = [name for name, value in list(each.f_locals.items()) if id(value) in tensor_ids]
             return tuple([name for name in holding if name in line and name.strip("_")][:1])
     return ()
-
-
-def _is_housekeeping(thread: threading.Thread | None) -> bool:
-    """One of nbdist's own threads, unless it is running a future's callback for the user."""
-    return thread is not None and thread.name.startswith("nbdist-") and thread.name != "nbdist-future"
-
-
-def _joined_thread(frame: FrameType | None) -> int | None:
-    for each in stacks.frames_from(frame):
-        if each.f_code.co_filename != threading.__file__:
-            break
-        if each.f_code.co_name == "join" and each.f_locals.get("timeout") is None:
-            return int(each.f_locals["self"].ident)
-    return None
-
-
-def _may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for: float) -> bool:
-    """A wrong yes only delays a diagnosis, while a wrong no is a false alarm."""
-    frames = list(stacks.frames_from(frame))
-    users = [(each.f_code, each.f_globals) for each in frames if sources.is_users(each.f_code.co_filename)]
-    # Not the frames' locals: reading those of a running function is unsafe, and keeps its tensors alive.
-    target = getattr(thread, "_target", None)
-    given = [thread, target.__self__ if type(target) is MethodType else None, *getattr(thread, "_args", ())]
-    timer: Any = getattr(thread, "function", None) if isinstance(thread, threading.Timer) else None
-    if type(timer) is FunctionType:
-        users.append((timer.__code__, timer.__globals__))
-    likely = any("torch/distributed/" in each.f_code.co_filename for each in frames)
-    likely = likely or any(_mentions_communication(code, variables, given, set()) for code, variables in users)
-    code = frame.f_code
-    asleep = code.co_filename == threading.__file__ and frame.f_locals.get("timeout", 0) is None
-    if likely and not asleep:
-        return True
-    return idle_for < _BENEFIT_OF_DOUBT_SECONDS and (likely or bool((users or timer) and not asleep))
-
-
-def _mentions_communication(code: CodeType, variables: dict[str, Any], given: list[Any], seen: set[int]) -> bool:
-    """In itself, or in the user's functions and methods that it names."""
-    if id(code) in seen:
-        return False
-    seen.add(id(code))
-    if any(map(_COMMUNICATION.fullmatch, code.co_names)):
-        return True
-    values = [*given, *(variables.get(name) for name in code.co_names)]
-    values += [each for value in values for each in _attributes(value, code.co_names)]
-    classes = {id(cls): cls for value in values for cls in type(value).__mro__}.values()
-    values += [vars(cls).get(name) for cls in classes for name in (*code.co_names, "__call__", "forward")]
-    called = (function.__code__ for value in values for function in names.functions_in(value))
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    inner += [each for each in called if sources.is_users(each.co_filename)]
-    return any(_mentions_communication(each, variables, given, seen) for each in inner)
-
-
-def _attributes(value: Any, wanted: tuple[str, ...]) -> list[Any]:
-    """Read without running any of the user's code."""
-    try:
-        held = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return []
-    return [held[name] for name in wanted if name in held]

@@ -5,12 +5,18 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from nbdist.log import logged
+from nbdist.records.backends import habits_of
+from nbdist.wire import sources
 
 c10d: Any = dist.distributed_c10d
 _C: Any = torch._C
@@ -91,10 +97,6 @@ def set_default_group(group: Any) -> None:
     c10d._update_default_pg(group)
 
 
-def is_coalescing(group: Any) -> bool:
-    return group in c10d._world.pg_coalesce_state
-
-
 def forget_open_coalescing() -> None:
     """`_coalescing_manager` has no `finally`: after an exception it would swallow every later call."""
     c10d._world.pg_coalesce_state.clear()
@@ -109,30 +111,122 @@ def timeout_of(backend: Any) -> float | None:
     return timeout.total_seconds() if timeout else None
 
 
+def set_timeout(backend: Any, seconds: float) -> None:
+    backend.set_timeout(datetime.timedelta(seconds=seconds))
+
+
+def is_lazy(backend: Any) -> bool:
+    """Asked by its options to put off its communicator until the first call."""
+    return bool(getattr(getattr(backend, "options", None), "lazy_init", False))
+
+
+def backend_configuration(group: Any) -> dict[str, str]:
+    """By device type, the names under which a group's backends are built. They may call themselves otherwise."""
+    return dict(part.split(":") for part in dist.get_backend_config(group).split(","))
+
+
+def null_work() -> Any:
+    """Boxed. It reaches the caller as None."""
+    work: Any = dist.Work
+    return work.boxed(None)
+
+
+def coalesced(backend: Any, calls: Callable[[], object]) -> Any:
+    """Start calls as one, and never leave the backend's block open."""
+    backend._start_coalescing()
+    try:
+        calls()
+    except BaseException:
+        with logged("closing a coalescing block"):
+            backend._end_coalescing()
+        raise
+    return backend._end_coalescing()
+
+
 def sever(backend: Any) -> None:
-    """Make every call that is pending in a backend fail, here and on its peers."""
-    if backend.name() != "gloo":
-        with contextlib.suppress(RuntimeError):
+    """Make every call that is pending in a backend on the host fail, here and on its peers."""
+    if not habits_of(backend.name()).aborts_by_timeout:
+        with logged("aborting a backend", RuntimeError):
             backend.abort()
         return
-    # gloo's abort() does nothing, but a receive that times out closes all of the group's connections.
     for peer in set(range(backend.size())) - {backend.rank()}:
         with contextlib.suppress(RuntimeError):
             backend.recv([torch.empty(1, device="cpu")], peer, 0x6E62).wait(datetime.timedelta(milliseconds=1))
 
 
-def make_twin(group: Any, ranks: tuple[int, ...], name: str, store: Any, timeout: float) -> Any:
-    """A new group with the same members and backends, kept out of torch's registry."""
+def abort_together(backends: list[Any]) -> None:
+    """As `_abort_process_group` does: one NCCL communicator's abort may wait for a peer that is in another's."""
+
+    def abort_all() -> None:
+        for backend in reversed(backends):
+            backend.abort()
+
+    first = backends[0]
+    if hasattr(first, "_group_start"):
+        first._group_start()
+        try:
+            abort_all()
+        finally:
+            first._group_end()
+    elif len(backends) > 1 and first.supports_coalescing:
+        coalesced(first, abort_all)
+    else:
+        abort_all()
+
+
+def make_unlisted_group(
+    ranks: tuple[int, ...], backends: str, store: Any, name: str, timeout: float | None, device: torch.device | None
+) -> Any:
+    """A new group, which only its members make, and which torch's registry does not keep."""
     world = c10d._world
-    make = getattr(c10d._new_process_group_helper, "__wrapped__", c10d._new_process_group_helper)
-    backend, limit = world.pg_map[group][0], datetime.timedelta(seconds=timeout)
-    twin, _ = make(len(ranks), group.rank(), list(ranks), backend, store, name, timeout=limit)
+    make = inspect.unwrap(
+        c10d._new_process_group_helper, stop=lambda each: not sources.is_ours(each.__code__.co_filename)
+    )
+    limit = datetime.timedelta(seconds=timeout) if timeout else dist.default_pg_timeout
+    member = ranks.index(dist.get_rank())
+    made, _ = make(len(ranks), member, list(ranks), backends, store, name, timeout=limit, device_id=device)
     for table in (world.pg_map, world.pg_names, world.pg_backend_config):
-        table.pop(twin, None)
-    world.tags_to_pg.pop(world.pg_to_tag.pop(twin, None), None)
-    world.tags_to_pg[""] = [other for other in world.tags_to_pg.get("", []) if other is not twin]
+        table.pop(made, None)
+    world.tags_to_pg.pop(world.pg_to_tag.pop(made, None), None)
+    world.tags_to_pg[""] = [other for other in world.tags_to_pg.get("", []) if other is not made]
+    getattr(world, "pg_flight_recorder_hooks", {}).pop(made, None)
     c10d._unregister_process_group(name)
-    return twin
+    return made
+
+
+def create_groups_without_splitting() -> None:
+    """Under `device_id=`, new_group splits the default communicator: a call of all ranks, on one that may be dead."""
+    if hasattr(c10d, "_get_split_source"):
+        c10d._get_split_source = lambda *args, **kwargs: None
+
+
+def innermost_store(store: Any) -> Any:
+    return getattr(store, "_underlying_non_prefix_store", store)
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+def is_in_c10d(frame: FrameType) -> bool:
+    return frame.f_globals is vars(c10d)
+
+
+def is_backward_call(frame: FrameType) -> bool:
+    """The frame from which a thread hands a backward pass to the engine."""
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route a method of one of torch's classes through `wrapper(original, ...)`, if this torch has it."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, original.__doc__
+    setattr(owner, name, method)
 
 
 def replace_function(name: str, replacement: Callable[..., Any], namespace: dict[str, Any]) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from nbdist.records.frames import Stack
 
 Shape = tuple[int, ...]
+
+# A program that catches a timeout this short means to go on without its peers, so its wait is no hang.
+LONGEST_EXPECTED_TIMEOUT = 60.0
 
 
 def as_transferred(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
@@ -47,6 +51,9 @@ class Call:
     waited: float = 0.0
     backend: str = ""  # each of a group's backends counts its calls apart
     batched: bool = False  # a transfer that starts together with others, on a backend that tells the two apart
+    caller: str = ""  # the library's function that wanted it, such as "Trainer.log_dir"
+    activity: str = ""  # what it is a part of: "save", "load" or "state_dict"
+    flaw_kind: str = ""  # what the flaw is in: "shape", "dtype" or "split"
 
     @property
     def is_point_to_point(self) -> bool:
@@ -67,10 +74,23 @@ class Wait:
     refused: bool = False  # a peer made a different call
     seconds: float = 0.0
     limit: float | None = None  # the call's or its group's own timeout
+    caught: bool = False  # the program would catch the backend's error at that timeout
+    connecting: bool = False  # as the first use of a communicator, it waits for all of that one's members
+
+    @property
+    def ends_by_itself(self) -> bool:
+        return self.caught and (self.limit or math.inf) <= LONGEST_EXPECTED_TIMEOUT
 
 
 @dataclass(frozen=True)
 class GoAhead:
     """Tells ranks to try these lanes' rooted calls without the missing members."""
+
+    lanes: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Expire:
+    """Tells a rank that its waits in these lanes have passed a timeout which the program catches."""
 
     lanes: frozenset[int]

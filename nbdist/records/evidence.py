@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from nbdist.records.branches import Branch
 from nbdist.records.calls import Call
 from nbdist.records.checkpointing import Checkpointing
+from nbdist.records.leftovers import CarrierKey, Leftovers
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Evidence:
     tallies: tuple[Tally, ...] = ()
     unused_parameters: tuple[str, ...] = ()
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
-    groups: frozenset[str] = frozenset()
-    spoiled_groups: frozenset[str] = frozenset()  # their backends hold unanswered calls
+    groups: frozenset[CarrierKey] = frozenset()
+    spoiled_groups: frozenset[CarrierKey] = frozenset()  # these backends hold unanswered calls
+    leftovers: Leftovers = field(default_factory=Leftovers)
     group_count: int = 0
     buffer_syncs: tuple[bool, ...] = ()  # for each DDP model, whether its next forward broadcasts buffers
     mid_step: bool = False  # a model was stopped inside forward or backward

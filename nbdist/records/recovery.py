@@ -1,12 +1,13 @@
-"""The two requests that follow a failure."""
+"""The two requests that follow a failure, and what ranks must agree on between them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbdist.records.asking import Request
 from nbdist.records.calls import Call
 from nbdist.records.evidence import Evidence
+from nbdist.records.leftovers import CarrierKey, Leftovers, Loss
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,17 @@ class GiveEvidence(Request[Evidence]):
 
     open_calls: tuple[Call, ...]
     took_part: bool
+    doomed: frozenset[int] = frozenset()  # lanes whose waits can never end, whoever's they are
 
 
 @dataclass(frozen=True)
-class Recover(Request[None]):
-    """Return to a clean slate, as all ranks together have decided."""
+class Recover(Request[tuple[Loss, ...]]):
+    """Return to a clean slate, as all ranks together have decided. Answers with what that cost."""
 
     generation: int
-    twins: frozenset[str]  # the keys of the groups to replace
+    spoiled: frozenset[CarrierKey]  # every living member aborts these
+    twins: frozenset[CarrierKey]  # and replaces these
     group_count: int
     mid_step: bool
     unequal_syncs: bool
+    leftovers: Leftovers = field(default_factory=Leftovers)

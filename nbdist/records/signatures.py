@@ -33,6 +33,7 @@ class Signature:
     flaw: str = ""
     sends: tuple[int, ...] = ()
     receives: tuple[int, ...] = ()
+    flaw_kind: str = ""
 
 
 def digest_of(*values: object) -> int:
@@ -57,15 +58,17 @@ def sign(call: Arguments, member: int, size: int) -> Signature:
         flaw = _flaw_in_parts(call, member, size)
         if call.parts == "uneven" and len(set(map(math.prod, call.other_shapes))) > 1:
             shapes = call.other_shapes
+    flaw_kind = "shape" if call.send_splits is None else "split"
     if not flaw and call.other_dtypes and set(call.other_dtypes) != set(call.dtypes):
         flaw = f"mixes the dtypes {' and '.join(sorted({*call.dtypes, *call.other_dtypes}))} in one call"
+        flaw_kind = "dtype"
     primitive = "transfer" if call.primitive in ("send", "recv") else call.primitive
     if primitive == "transfer":
         shapes = as_transferred(shapes)
     device = call.device.partition(":")[0] if call.shapes else ""
     agreed = (primitive, shapes, dtypes, device, call.root, call.reduce_op, call.extra)
     digest = digest_of(agreed, member) if flaw else digest_of(agreed)
-    return Signature(call, digest, balance % 2**64, flaw, sends, receives)
+    return Signature(call, digest, balance % 2**64, flaw, sends, receives, flaw_kind if flaw else "")
 
 
 def _flaw_in_parts(call: Arguments, member: int, size: int) -> str:

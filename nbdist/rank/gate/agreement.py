@@ -1,8 +1,9 @@
 """The gate's state machine, free of torch.
 
-Calls pair up in order within a *lane*: a group's collectives, or one sender, receiver and tag. A rank posts
-a ticket to its peers before it reads theirs, so the last to arrive never waits. Every member sees the same
-posts, and so reaches the same verdict without a second round.
+Calls pair up in order within a lane. A rank posts a ticket to its peers before it reads theirs, so the last to
+arrive never waits. Every member sees the same posts, and so reaches the same verdict without a second round.
+
+Any launch may block, so none is made under the gate's lock, and none by the thread that answers the kernel.
 
 Stopping is the delicate part: if one member walks away from a call that another has launched, that one is
 stuck in the backend. So a closed gate posts nothing more and says so, and a waiter is released only when a
@@ -15,23 +16,20 @@ import math
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from nbdist.records.messages import Post
+from nbdist.rank.gate.lanes import Lanes
+from nbdist.rank.gate.ticket import News, OpenTicket, Post, Released, State, Ticket
+
+__all__ = ["Gate", "OpenTicket", "Released", "Ticket"]
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
-_CLOSED = 0  # the lane of the post that says so
 _SPIN_SECONDS = 100e-6
 _LEAST_SLEEP = 1e-3
-_MODULUS = 2**64
-
-
-class Released(BaseException):
-    """Unwinds a rank whose call will never be answered. No `except Exception` should swallow it."""
+_BLOCKED_LAUNCH_SECONDS = 1.0  # a launch without the peers that lasts this long is waiting for them
+_LAST_NEWS = max(News)
 
 
 class Transport(Protocol):
@@ -45,76 +43,46 @@ class Transport(Protocol):
     def wake(self) -> None: ...
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
-    lane: int
-    peers: tuple[int, ...]
-    digest: int  # must be equal on all members
-    launch: Callable[[], Any] | None
-    balance: int = 0  # must sum to zero over all members
-    identity: int = 0  # worth a warning if it differs; 0 is unknown
-    layout: int = 0  # worth a warning if it differs
-    flawed: bool = False  # wrong whatever the peers pass
-    choices: dict[int, int] | None = None  # the lane for each peer, until a receive from any has one
-    note: Any = None
-    main: bool = True  # made for the cell itself, not by a background thread
-    thread: int = 0
-    since: float = 0.0  # when it was posted, or when a thread began to wait on it
-    detached: bool = False  # its caller has gone on, so any thread may launch it
-    launched: bool = False
-    # For a call that may finish without all of its members, as a leaf of a gather does.
-    has_finished: Callable[[Ticket], bool] | None = None
-    go_ahead: bool = False
-    refused: bool = False
-    settled: bool = False
-    released: bool = False
-    unlike_identity: bool = False
-    unlike_layout: bool = False
-    last: int | None = None  # the peer that was heard last
-    result: Any = None
-    error: Exception | None = None
-    on_settled: Callable[[Ticket], None] | None = None
-
-
-@dataclass(frozen=True)
-class OpenTicket:
-    ticket: Ticket
-    missing: tuple[int, ...]
-    first: bool
-    blocked_thread: int | None
-
-
 class Gate:
+    """Holds each call until its members agree on it, and releases those that never will."""
+
     def __init__(self, rank: int, world_size: int, transport: Transport, on_refusal: Callable[[], None]) -> None:
-        self._everyone = tuple(peer for peer in range(world_size) if peer != rank)
+        self.everyone = tuple(peer for peer in range(world_size) if peer != rank)
         self._transport, self._on_refusal = transport, on_refusal
         self._lock = threading.RLock()
         self._generation = 0
-        self._lanes: dict[int, deque[Ticket]] = {}
-        self._heard: dict[tuple[int, int], deque[Post]] = {}
-        self._unbound: list[Ticket] = []
+        self._lanes = Lanes()
+        self._stirred: set[int] = set()  # lanes whose first ticket may have become agreed
+        self._launching: set[int] = set()  # lanes whose next call must wait for the last one's launch
+        self._early: list[tuple[int, Post]] = []  # from peers that have recovered before this rank
         self._blocked: dict[int, Ticket] = {}
         self._gone: set[int] = set()
         self._last_heard: int | None = None
         self._pump_wanted = threading.Event()
         self._pump: threading.Thread | None = None
+        self.news: dict[News, set[int]] = {kind: set() for kind in News}  # from any rank, this one included
+        self.unchecked: set[int] = set()  # the scopes that have timed out or been captured
+        self.spares: Callable[[Ticket], bool] = lambda ticket: False  # from the release of a closed gate
+        self.dropped: list[Ticket] = []  # released since the gate closed
         self.closed = False
         self.released_main = False
         self.progress = 0
+
+    # For the thread that makes a call
 
     def post(self, ticket: Ticket) -> None:
         """Raises Released when the gate is closed."""
         ticket.thread, ticket.since = threading.get_ident(), time.perf_counter()
         with self._lock:
             if self.closed:
-                raise self._turn_away(ticket)
-            if self._unbound:
-                self._advance()  # an earlier receive from any rank has the first pick
+                raise self.turn_away(ticket.main)
+            if self._lanes.unbound:
+                self._read()  # an earlier receive from any rank has the first pick
             if ticket.choices is None:
                 self._enter(ticket)
             else:
-                self._unbound.append(ticket)
-            self._advance(ticket)
+                self._lanes.unbound.append(ticket)
+        self._advance(ticket)
 
     def wait(self, ticket: Ticket, patience: float | None = None) -> bool:
         """True once the call is launched and agreed; False if `patience` seconds pass first."""
@@ -127,31 +95,60 @@ class Gate:
             self.detach(ticket)  # by a signal handler of the user's; peers still count on the call
             raise
         if ticket.released:
-            raise self._turn_away(ticket)
+            raise self.turn_away(ticket.main)
         return ticket.settled or (ticket.go_ahead and patience is None)
 
     def detach(self, ticket: Ticket, on_settled: Callable[[Ticket], None] | None = None) -> None:
         """Let the caller go on: the call is launched from here when its peers arrive."""
         with self._lock:
             ticket.detached = True
-            if not ticket.settled:
-                ticket.on_settled = on_settled or ticket.on_settled
-                self._advance(ticket)  # it may have been agreed, and left for its own thread
-                self._start_pump()
-            elif on_settled:
-                on_settled(ticket)
+            if ticket.settled:
+                if on_settled:
+                    on_settled(ticket)
+                return
+            ticket.on_settled = on_settled or ticket.on_settled
+            self._start_pump()
+        self._advance(ticket)  # it may have been agreed, and left for its own thread
 
-    def let_through(self, ticket: Ticket) -> bool:
-        """Launch a call unanswered, to be compared when its peers arrive. Never out of order."""
-        with self._lock:
+    def let_through(self, tickets: Sequence[Ticket], launch: Callable[[], Any] | None = None) -> bool:
+        """Launch unanswered calls, to be compared when their peers arrive. Never out of order.
+
+        `launch` starts them all as one, and defaults to the first ticket's own. False if nothing was launched.
+        """
+        for ticket in tickets:
             self._advance(ticket)
-            for earlier in self._lanes.get(ticket.lane, ()):
-                if earlier.refused or self.closed or (earlier is not ticket and not earlier.launched):
-                    return False
-                if earlier is ticket:
-                    self._launch(ticket)
-                    break
-            return ticket.launched
+        with self._lock:
+            if launch is None and tickets[0].launched:
+                return True
+            unanswered = [ticket for ticket in tickets if not ticket.settled]
+            if any(ticket.released for ticket in tickets) or not all(self._is_next(t, tickets) for t in unanswered):
+                return False
+            launch, tickets[0].launch = launch or tickets[0].launch, None
+            for ticket in unanswered:
+                ticket.launched = True
+                ticket.launching_since = None if ticket.ends_by_itself else time.perf_counter()
+                self._launching.add(ticket.lane)
+        try:
+            self._launch(tickets[0], launch)
+        finally:
+            with self._lock:
+                for ticket in unanswered:
+                    ticket.launching_since = None
+                    self._launching.discard(ticket.lane)
+                    self._stirred.add(ticket.lane)
+        return True
+
+    def is_queued_behind(self, ticket: Ticket) -> bool:
+        with self._lock:
+            queue = self._lanes.queues.get(ticket.lane)
+            return bool(queue and queue[0] is not ticket)
+
+    def turn_away(self, main: bool) -> Released:
+        """The exception for a thread that a closed gate does not let wait."""
+        self.released_main |= main
+        return Released()
+
+    # For any thread. These launch nothing.
 
     @property
     def backlogged(self) -> bool:
@@ -162,10 +159,16 @@ class Gate:
         """The cell waits here, on the main thread or on autograd's."""
         return any(ticket.main for ticket in self._blocked.copy().values())
 
-    def is_queued_behind(self, ticket: Ticket) -> bool:
+    def announce(self, kind: News, subject: int) -> None:
         with self._lock:
-            queue = self._lanes.get(ticket.lane)
-            return bool(queue and queue[0] is not ticket)
+            if subject not in self.news[kind]:
+                self._learn(kind, subject)
+                self._send(self.everyone, Post(self._generation, kind.value, subject))
+                self._transport.wake()
+
+    def look(self) -> None:
+        """Read what peers have posted."""
+        self._advance(may_launch=False)
 
     def go_ahead(self, lanes: Collection[int]) -> None:
         """Let the backend decide whether these calls need their missing members."""
@@ -175,50 +178,78 @@ class Gate:
                 ticket.go_ahead |= ticket.lane in lanes and ticket.has_finished is not None
             self._transport.wake()
 
+    def expire(self, lanes: Collection[int]) -> None:
+        """End the waits in these lanes as the backend's timeout would."""
+        with self._lock:
+            open_tickets = self._lanes.tickets()
+            for ticket in self._blocked.copy().values():
+                if ticket.lane in lanes and ticket in open_tickets:
+                    ticket.expired, ticket.launch = True, None
+                    self.announce(News.SPOILED, ticket.scope)
+                    self.announce(News.TIMED_OUT, ticket.scope)
+
     def close(self) -> None:
         with self._lock:
             if not self.closed:
                 self.closed = True
-                self._send(self._everyone, (self._generation, _CLOSED, 0, 0, 0, 0))
-            self._advance()
+                self._send(self.everyone, Post(self._generation, News.CLOSED.value, 0))
+        self.look()
 
     def give_up_on(self, ranks: Iterable[int]) -> None:
         with self._lock:
             self._gone.update(ranks)
-            self._advance()
+        self.look()
 
     def drain(self, patience: float) -> None:
-        """After `close`: wait until each open call is launched or released."""
+        """After `close`: wait until each open call is launched, released or spared."""
         started = time.perf_counter()
-        while (self._lanes or self._unbound) and (waited := time.perf_counter() - started) < patience:
-            self.give_up_on(())
+        while (waited := time.perf_counter() - started) < patience:
+            self.look()
+            if all(map(self.spares, self.tickets())):
+                break
             time.sleep(_pause(waited))
+        self.give_up_on(self.everyone)
 
-    def reopen(self, generation: int) -> None:
-        """Start afresh. Posts of earlier generations are dropped when they are read."""
+    def release_all_but(self, kept: Collection[int]) -> None:
+        """After `drain`: only in these lanes do spared calls, and the posts that wait for them, outlast the failure."""
         with self._lock:
             self.closed = True
-            self.give_up_on(self._everyone)
-            self._heard.clear()
-            self._gone.clear()
-            self._generation, self.closed, self.released_main = generation, False, False
+            self._read()
+            self._release(self._lanes.remove(lambda ticket, _: ticket.lane not in kept or not self.spares(ticket)))
+            self._lanes.forget_posts(kept)
 
-    def open_tickets(self) -> list[OpenTicket] | None:
-        """The first of each lane, and those that threads wait on. None while a launch is under way."""
-        if not self._lock.acquire(timeout=0.05):
-            return None
-        try:
-            self._advance()
+    def reopen(self, generation: int, kept: Collection[int] = ()) -> None:
+        """Start afresh. Posts of earlier generations are dropped when they are read."""
+        with self._lock:
+            self.release_all_but(kept)
+            self._gone.clear()
+            self.news[News.SPOILED].clear()
+            self.news[News.TIMED_OUT].clear()
+            self.unchecked, self.dropped = set(self.news[News.CAPTURED]), []
+            self._generation, self.closed, self.released_main = generation, False, False
+            early, self._early = self._early, []
+            self._file(early)
+            self._transport.wake()
+
+    def tickets(self) -> list[Ticket]:
+        with self._lock:
+            return self._lanes.tickets()
+
+    def open_tickets(self) -> list[OpenTicket]:
+        """The first of each lane, and those that threads wait on."""
+        self.look()
+        with self._lock:
             threads = {ticket: thread for thread, ticket in self._blocked.copy().items()}
-            found = [OpenTicket(t, tuple(t.choices or ()), True, threads.get(t)) for t in self._unbound]
-            for lane, queue in self._lanes.items():
+            found = [OpenTicket(t, tuple(t.choices or ()), True, threads.get(t)) for t in self._lanes.unbound]
+            long_ago = time.perf_counter() - _BLOCKED_LAUNCH_SECONDS
+            for queue in self._lanes.queues.values():
                 for index, ticket in enumerate(queue):
+                    if (ticket.launching_since or math.inf) < long_ago and self._lanes.missing(index, ticket):
+                        threads[ticket] = ticket.thread
                     if index == 0 or ticket in threads:
-                        missing = self._missing(lane, index, ticket)
+                        missing = self._lanes.missing(index, ticket)
                         found.append(OpenTicket(ticket, missing, index == 0, threads.get(ticket)))
             return found
-        finally:
-            self._lock.release()
 
     def _wait(self, ticket: Ticket, patience: float | None) -> None:
         started, thread = time.perf_counter(), threading.get_ident()
@@ -229,8 +260,7 @@ class Gate:
                 waited = time.perf_counter() - started
                 if waited >= _SPIN_SECONDS:  # rings that no sleep takes would pile up, and cut later sleeps short
                     self._transport.listen()
-                with self._lock:
-                    self._advance(ticket)
+                self._advance(ticket)
                 if ticket.settled or (patience is not None and waited >= patience):
                     return
                 if ticket.go_ahead and self._went_ahead(ticket):
@@ -244,19 +274,89 @@ class Gate:
             self._blocked.pop(thread, None)
 
     def _went_ahead(self, ticket: Ticket) -> bool:
-        launched = ticket.launched or self.let_through(ticket)
+        launched = ticket.launched or self.let_through([ticket])
         return bool(launched and ticket.has_finished and ticket.has_finished(ticket))
 
-    def _turn_away(self, ticket: Ticket) -> Released:
-        self.released_main |= ticket.main
-        return Released("nbdist released this rank from a call that its peers will not answer")
+    def _is_next(self, ticket: Ticket, together: Sequence[Ticket]) -> bool:
+        if self.closed or ticket.choices is not None or ticket.lane in self._launching:
+            return False
+        for earlier in self._lanes.queues.get(ticket.lane, ()):
+            if earlier.refused or not (earlier.launched or earlier in together):
+                return False
+            if earlier is ticket:
+                return True
+        return False
+
+    def _advance(self, mine: Ticket | None = None, may_launch: bool = True) -> None:
+        while True:
+            with self._lock:
+                self._read()
+                if mine and not mine.settled:
+                    self._stirred.add(mine.lane)
+                ticket = self._take_agreed(mine, may_launch)
+                if ticket is None:
+                    if self.closed:
+                        self._release(self._lanes.remove(self._is_hopeless))
+                    return
+                launch, ticket.launch, ticket.launched = ticket.launch, None, True
+                self._launching.add(ticket.lane)
+            try:
+                self._launch(ticket, launch)
+            finally:
+                with self._lock:
+                    self._launching.discard(ticket.lane)
+                    self._finish(ticket, State.PASSED)
+            if ticket is mine and not (self._stirred or self.closed):
+                return
+
+    def _take_agreed(self, mine: Ticket | None, may_launch: bool) -> Ticket | None:
+        for lane in list(self._stirred):
+            queue = self._lanes.queues.get(lane)
+            ticket = queue[0] if queue else None
+            # An attached ticket is launched by its own thread, whose stream and modes it needs.
+            if not (ticket and self._is_agreed(ticket) and (ticket is mine or ticket.detached or ticket.launched)):
+                self._stirred.discard(lane)
+            elif lane not in self._launching and (may_launch or ticket.launch is None):
+                self._lanes.take(ticket)
+                ticket.last = self._last_heard
+                if lane not in self._lanes.queues:
+                    self._stirred.discard(lane)
+                return ticket
+        return None
+
+    def _is_agreed(self, ticket: Ticket) -> bool:
+        if ticket.refused:
+            return False
+        if ticket.scope in self.unchecked:
+            if ticket.connects:  # its peers no longer come
+                ticket.launch = None
+            return True
+        agreed = self._lanes.is_agreed(ticket)
+        if ticket.refused:
+            self._on_refusal()
+        return agreed
+
+    def _launch(self, ticket: Ticket, launch: Callable[[], Any] | None) -> None:
+        if launch:
+            try:
+                ticket.result = launch()
+            except Exception as error:
+                ticket.error = error
+                self.announce(News.SPOILED, ticket.scope)  # its peers may have launched theirs
+
+    def _finish(self, ticket: Ticket, state: State) -> None:
+        self.progress += 1
+        ticket.state, ticket.launch = state, None
+        if ticket.released or ticket.detached:  # its waiter, if any, is another thread
+            self._transport.wake()
+        notify, ticket.on_settled = ticket.on_settled, None
+        if notify:
+            notify(ticket)
 
     def _enter(self, ticket: Ticket) -> None:
-        queue = self._lanes.get(ticket.lane)
-        if queue is None:
-            queue = self._lanes[ticket.lane] = deque()
-        queue.append(ticket)
-        post = (self._generation, ticket.lane, ticket.digest, ticket.balance, ticket.identity, ticket.layout)
+        self._lanes.add(ticket)
+        self._stirred.add(ticket.lane)
+        post = Post(self._generation, ticket.lane, ticket.digest, ticket.balance, ticket.identity, ticket.layout)
         self._send(ticket.peers, post)
 
     def _send(self, peers: Sequence[int], post: Post) -> None:
@@ -265,115 +365,51 @@ class Gate:
         if self._transport.backlogged:
             self._start_pump()
 
-    def _advance(self, mine: Ticket | None = None) -> None:
-        lanes = {mine.lane} if mine else set()
-        for peer, post in self._transport.receive():
-            if post[0] != self._generation:
+    def _read(self) -> None:
+        self._file(self._transport.receive())
+        if self._lanes.unbound and not self.closed:
+            for ticket in self._lanes.bind():
+                self._enter(ticket)
+            for ticket in [each for each in self._lanes.unbound if each.scope in self.unchecked]:
+                self._lanes.unbound.remove(ticket)
+                ticket.expired = True
+                self._finish(ticket, State.PASSED)
+
+    def _file(self, posts: list[tuple[int, Post]]) -> None:
+        for peer, post in posts:
+            generation, lane = post.generation, post.lane
+            if generation > self._generation:
+                self._early.append((peer, post))
+            if generation != self._generation:
                 continue
             self.progress += 1
-            if post[1] == _CLOSED:
+            if lane > _LAST_NEWS:
+                self._lanes.hear(peer, post)
+                self._stirred.add(lane)
+                self._last_heard = peer
+            elif lane == News.CLOSED:
                 self._gone.add(peer)
-                continue
-            heard = self._heard.get((post[1], peer))
-            if heard is None:
-                heard = self._heard[post[1], peer] = deque()
-            heard.append(post)
-            lanes.add(post[1])
-            self._last_heard = peer
-        if self._unbound:
-            lanes.update(self._bind())
-        for lane in lanes:
-            self._settle(lane, mine)
-        if self.closed:
-            self._release_hopeless()
-
-    def _bind(self) -> Iterable[int]:
-        """Turn each receive from any rank into one from a peer whose send nobody has taken."""
-        for ticket in [] if self.closed else list(self._unbound):
-            for peer, lane in (ticket.choices or {}).items():
-                if len(self._heard.get((lane, peer), ())) > len(self._lanes.get(lane, ())):
-                    ticket.lane, ticket.peers, ticket.choices = lane, (peer,), None
-                    self._unbound.remove(ticket)
-                    self._enter(ticket)
-                    yield lane
-                    break
-
-    def _settle(self, lane: int, mine: Ticket | None) -> None:
-        queue = self._lanes.get(lane)
-        while queue:
-            ticket = queue[0]
-            if not self._is_agreed(ticket):
-                return
-            # An attached ticket is launched by its own thread, whose stream and modes it needs.
-            if not (ticket is mine or ticket.detached or ticket.launched):
-                return
-            for peer in ticket.peers:
-                heard = self._heard[lane, peer]
-                post = heard.popleft()
-                if not heard:
-                    del self._heard[lane, peer]
-                if post[4] != ticket.identity and post[4] and ticket.identity:
-                    ticket.unlike_identity = True
-                if post[5] != ticket.layout:
-                    ticket.unlike_layout = True
-            queue.popleft()
-            if not queue:
-                del self._lanes[lane]
-            ticket.last = self._last_heard
-            self._launch(ticket)
-            self._finish(ticket)
-
-    def _is_agreed(self, ticket: Ticket) -> bool:
-        if ticket.refused:
-            return False
-        complete, differs, balance = True, ticket.flawed, ticket.balance
-        for peer in ticket.peers:
-            heard = self._heard.get((ticket.lane, peer))
-            if heard:
-                differs = differs or heard[0][2] != ticket.digest
-                balance += heard[0][3]
             else:
-                complete = False
-        if differs or (complete and balance % _MODULUS):
-            ticket.refused = True
-            self._on_refusal()
-            return False
-        return complete
+                self._learn(News(lane), post.digest)
 
-    def _launch(self, ticket: Ticket) -> None:
-        launch, ticket.launch = ticket.launch, None
-        if launch:
-            try:
-                ticket.result = launch()
-            except Exception as error:
-                ticket.error = error
-        ticket.launched = True
+    def _learn(self, kind: News, subject: int) -> None:
+        self.news[kind].add(subject)
+        if kind in (News.TIMED_OUT, News.CAPTURED):
+            self.unchecked.add(subject)
+            self._stirred.update(self._lanes.queues)
 
-    def _finish(self, ticket: Ticket) -> None:
-        self.progress += 1
-        ticket.settled, ticket.launch = True, None
-        if ticket.released or ticket.detached:  # its waiter, if any, is another thread
-            self._transport.wake()
-        notify, ticket.on_settled = ticket.on_settled, None
-        if notify:
-            notify(ticket)
+    def _is_hopeless(self, ticket: Ticket, missing: tuple[int, ...]) -> bool:
+        if ticket.refused:
+            return True
+        return (ticket.choices is not None or not self._gone.isdisjoint(missing)) and not self.spares(ticket)
 
-    def _missing(self, lane: int, index: int, ticket: Ticket) -> tuple[int, ...]:
-        return tuple(peer for peer in ticket.peers if len(self._heard.get((lane, peer), ())) <= index)
-
-    def _release_hopeless(self) -> None:
-        hopeless, self._unbound = self._unbound, []
-        for lane, queue in list(self._lanes.items()):
-            for index, ticket in enumerate(queue):
-                if ticket.refused or not self._gone.isdisjoint(self._missing(lane, index, ticket)):
-                    hopeless += [queue.pop() for _ in range(len(queue) - index)]
-                    break
-            if not queue:
-                del self._lanes[lane]
-        for ticket in hopeless:
-            ticket.released = True
+    def _release(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
             self.released_main |= ticket.main and ticket in self._blocked.copy().values()
-            self._finish(ticket)
+            self.dropped.append(ticket)
+            if ticket.launched:
+                self.announce(News.SPOILED, ticket.scope)
+            self._finish(ticket, State.RELEASED)
 
     def _start_pump(self) -> None:
         if self._pump is None:
@@ -386,10 +422,10 @@ class Gate:
         while self._pump_wanted.wait():
             seen, since = -1, 0.0
             while True:
+                self._advance()
                 with self._lock:
-                    self._advance()
-                    detached = any(ticket.detached for queue in self._lanes.values() for ticket in queue)
-                    if not (detached or self._unbound or self._transport.backlogged):
+                    detached = any(ticket.detached for queue in self._lanes.queues.values() for ticket in queue)
+                    if not (detached or self._lanes.unbound or self._transport.backlogged):
                         self._pump_wanted.clear()
                         break
                 if self.progress != seen:

@@ -1,82 +1,158 @@
-"""What the gate knows of each process group, and fresh twins for those that a failure spoiled."""
+"""What the gate knows of each process group, and of each backend in one."""
 
 from __future__ import annotations
 
 import datetime
-from collections.abc import Collection
-from typing import Any
+import threading
+from typing import Any, NamedTuple
 
-import torch.distributed as dist
+import torch
 
 from nbdist.rank import torch_private
-from nbdist.rank.recorder.groups import NotedGroup
-from nbdist.records.signatures import digest_of
+from nbdist.rank.recorder.groups import NotedGroup, describe
+from nbdist.records.backends import habits_of
+from nbdist.records.leftovers import CarrierKey
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
-_TWIN_SECONDS = 60
+# A watchdog would time a call whose peer is in the debugger. The gate keeps the group's own limit.
+_WATCHDOG_SECONDS = datetime.timedelta(days=7).total_seconds()
+
+WHOLE_GROUP: tuple[int, ...] = ()  # the communicator of all members; a pair's is its two ranks
 
 
-class Group(NotedGroup):
-    def __init__(self, name: str, ranks: tuple[int, ...], rank: int, backends: dict[str, Any]) -> None:
-        super().__init__(name, ranks, rank, {device: backend.name() for device, backend in backends.items()})
-        self.backends = backends
-        self.timeout = next(filter(None, map(torch_private.timeout_of, backends.values())), None)
-        self.connected: set[int] = set()  # the lanes that have been agreed on once
-        self.twin: Any = None  # boxed
-        self.spoiled = False
+class Link(NamedTuple):
+    """A direction in which transfers have gone, and for which NCCL has therefore made a connection."""
+
+    sender: int
+    receiver: int
+    batched: bool
+
+
+class Carrier:
+    """One backend of one group. After a failure its calls may go to a twin, while users keep their group."""
+
+    def __init__(self, group: NotedGroup, process_group: Any, device: torch.device) -> None:
+        self.group, self.device = group, device
+        kind = group.kinds[device.type]
+        self.habits, self.scope = habits_of(kind), group.lanes[device.type]
+        self.key = CarrierKey(group.name, group.ranks, kind)
+        self.backend = self._original = torch_private.backends_of(process_group)[device.type]
+        self.twin: Any = None  # a process group
+        self.boxed_twin: Any = None
+        self.bound_device: torch.device | None = process_group.bound_device_id
+        self.connected: set[tuple[int, ...]] = set()  # the communicators that exist
+        self.links: set[Link] = set()
+        self.used_by_cell = False
+        self.used_unchecked = False
+        self.aborted = False
+        self.timeout: float | None = None
+        self._timeout_seen: float | None = None
+        self._timing = threading.Lock()
+        self.follow_timeout()
+        if not torch_private.is_lazy(self.backend) and (self.bound_device or not self.habits.connects_on_first_use):
+            self.connected.add(WHOLE_GROUP)
+
+    @property
+    def keeps_pairs_apart(self) -> bool:
+        """Plain transfers have communicators of their own, and so never meet batched ones."""
+        return self.habits.pair_communicators and (self.habits.pairs_even_when_bound or not self.bound_device)
+
+    def communicator(self, peer: int | None, batched: bool) -> tuple[int, ...]:
+        if peer is None or batched or not self.keeps_pairs_apart:
+            return WHOLE_GROUP
+        return tuple(sorted((self.group.ranks[self.group.member], peer)))
+
+    def follow_timeout(self) -> float | None:
+        """The group's timeout as the program last set it, which it does on the original backend."""
+        with self._timing:
+            current = torch_private.timeout_of(self._original)
+            if current and current != self._timeout_seen:
+                self.timeout = current
+                self._apply_timeout()
+            return self.timeout
+
+    def route_to(self, twin: Any) -> None:
+        with self._timing:
+            self.twin, self.boxed_twin = twin, twin.boxed()
+            self.backend = torch_private.backends_of(twin)[self.device.type]
+            self.aborted = self.used_unchecked = False
+            self._apply_timeout()
+
+    def forget_backends(self) -> None:
+        """Its group was destroyed, and a Work that the user still holds must not keep its sockets open."""
+        with self._timing:
+            if self.twin is not None:
+                self.twin.shutdown()
+            self.backend = self._original = self.twin = self.boxed_twin = None
+
+    def _apply_timeout(self) -> None:
+        if self.habits.has_watchdog:
+            torch_private.set_timeout(self.backend, _WATCHDOG_SECONDS)
+        elif self.twin is not None and self.timeout:
+            torch_private.set_timeout(self.backend, self.timeout)
+        self._timeout_seen = torch_private.timeout_of(self._original)
+
+
+class Group:
+    """A process group's carriers, by device type. Types that share a backend share its carrier."""
+
+    def __init__(self, noted: NotedGroup, process_group: Any, device: torch.device) -> None:
+        self.noted, self.splits = noted, 0
+        by_kind: dict[str, Carrier] = {}
+        for device_type, kind in sorted(noted.kinds.items(), key=lambda item: item[0] != "cpu"):
+            if kind not in by_kind:
+                own = device if device.type == device_type else torch.device(device_type)
+                by_kind[kind] = Carrier(noted, process_group, own)
+        self.carriers = {device_type: by_kind[kind] for device_type, kind in noted.kinds.items()}
+        self.distinct = tuple(by_kind.values())
+        self.streamed = next((carrier for carrier in self.distinct if carrier.habits.streamed), None)
 
 
 class Groups:
-    def __init__(self, rank: int, store: Any) -> None:
-        self._rank, self._store = rank, store
+    """The groups in torch's registry, described when they are first used."""
+
+    def __init__(self, rank: int, store: Any, device: torch.device = torch.device("cpu")) -> None:  # noqa: B008
+        self.rank, self.store, self.device = rank, store, device
         self._known: dict[Any, Group | None] = {}
 
     def of(self, process_group: Any) -> Group | None:
-        """None for a group that the gate cannot follow: a fake one, or one unknown to torch's registry."""
+        """None for a group that the gate cannot follow."""
         try:
             return self._known[process_group]
         except KeyError:
-            group = None
-            if process_group in torch_private.registered_groups():
-                backends = torch_private.backends_of(process_group)
-                if dist.get_backend(process_group) != "fake" and backends:
-                    ranks = tuple(dist.get_process_group_ranks(process_group))
-                    group = Group(process_group.group_name, ranks, self._rank, backends)
-                self._known[process_group] = group
-            return group
+            if process_group not in torch_private.registered_groups():
+                return None
+            noted = describe(process_group, self.rank)
+            return self._known.setdefault(process_group, noted and Group(noted, process_group, self.device))
+
+    def ignore(self, process_group: Any) -> None:
+        self._known[process_group] = None
 
     def live(self) -> dict[Any, Group]:
-        registered = torch_private.registered_groups()
-        self._known = {known: group for known, group in self._known.items() if known in registered}
-        return {known: group for known in registered if (group := self._try(known))}
+        self.forget_destroyed()
+        return {known: group for known in torch_private.registered_groups() if (group := self._try(known))}
+
+    def carriers(self) -> list[Carrier]:
+        """In one order on every rank."""
+        return sorted((each for group in self.live().values() for each in group.distinct), key=lambda each: each.key)
+
+    def forget_destroyed(self) -> None:
+        registered = set(torch_private.registered_groups())
+        for process_group in set(self._known.copy()) - registered:
+            group = self._known.pop(process_group, None)
+            for carrier in group.distinct if group else ():
+                carrier.forget_backends()
+
+    def begin_cell(self) -> None:
+        for group in self.live().values():
+            group.noted.serials_before_cell = dict(group.noted.serials)
+            for carrier in group.distinct:
+                carrier.used_by_cell = False
+                carrier.follow_timeout()
 
     def _try(self, process_group: Any) -> Group | None:
         try:
             return self.of(process_group)
-        except (KeyError, ValueError):  # an interrupt cut its creation short
+        except (KeyError, ValueError):  # its creation is under way, or an interrupt cut it short
             return None
-
-    def begin_cell(self) -> None:
-        for group in self.live().values():
-            group.serials_before_cell = dict(group.serials)
-
-    def sever(self, everything: bool = True) -> None:
-        """Free any thread that is stuck in a backend. The groups then need twins."""
-        for group in self.live().values():
-            if group.peers and (everything or group.spoiled):
-                group.spoiled = True
-                for backend in {id(backend): backend for backend in group.backends.values()}.values():
-                    torch_private.sever(backend)
-
-    def renew(self, spoiled: Collection[str], generation: int) -> None:
-        """Route each spoiled group to a twin. Users' objects keep the group that they were built on."""
-        for process_group, group in sorted(self.live().items(), key=lambda item: item[1].key):
-            group.serials.clear()
-            if group.key in spoiled:
-                name = f"nbdist-{generation}-{digest_of(group.key)}"
-                twin = torch_private.make_twin(process_group, group.ranks, name, self._store, _TWIN_SECONDS)
-                twin.set_timeout(datetime.timedelta(seconds=group.timeout or 1800))
-                group.twin, group.backends = twin.boxed(), torch_private.backends_of(twin)
-                group.connected.clear()
-                group.spoiled = False

@@ -5,42 +5,72 @@ Patching torch.distributed's functions would miss callers in C++, such as DDP's 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.rank.gate import work
+from nbdist.rank.gate import streams, work
+from nbdist.rank.gate.aborts import Aborts
 from nbdist.rank.gate.agreement import Gate
-from nbdist.rank.gate.groups import Group, Groups
+from nbdist.rank.gate.background import Background
+from nbdist.rank.gate.catching import Catch, catch_around
+from nbdist.rank.gate.groups import Carrier, Groups
 from nbdist.rank.gate.hold_policy import HoldPolicy
-from nbdist.rank.gate.tickets import TicketMaker
+from nbdist.rank.gate.ticket import News
+from nbdist.rank.gate.tickets import CallTicket, TicketMaker
+from nbdist.rank.gate.updates import UpdateGuard
 from nbdist.rank.recorder import operations
-from nbdist.rank.recorder.ledger import Ledger
+from nbdist.rank.recorder.ledger import Ledger, NotedCall
 from nbdist.rank.recorder.operations import Operation
 from nbdist.records.messages import Checks
+from nbdist.records.signatures import sign
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
+# gloo checks the tensors of these in the call itself, before it sends anything.
+_CHECKED_BY_GLOO = ("all_gather", "all_to_all", "gather", "scatter")
+
+
+@dataclass
+class _Block:
+    """The calls of an open coalescing block. None reaches the backend before its end, so none leaves it open."""
+
+    carrier: Carrier
+    launches: list[Callable[[], Any]] = field(default_factory=list)
+    tickets: list[CallTicket] = field(default_factory=list)
+    blocking: bool = False
+
+    def launch(self) -> Any:
+        return torch_private.coalesced(self.carrier.backend, lambda: [launch() for launch in self.launches])
+
 
 class Interceptor:
+    """The dispatcher's kernels, and the parts of the gate that they share."""
+
     def __init__(self, rank: int, gate: Gate, groups: Groups, ledger: Ledger) -> None:
-        self._groups, self._tickets, self._policy = groups, TicketMaker(rank, ledger), HoldPolicy(gate, ledger)
+        self._gate, self._groups, self._tickets = gate, groups, TicketMaker(rank, ledger)
+        self.background, self.aborts = Background(gate), Aborts(gate, groups, self._is_blind)
+        self.updates = UpdateGuard(gate, self.aborts)
+        self._policy = HoldPolicy(gate, ledger, self.background)
         self._library: torch.library.Library | None = None
         self._operations: dict[str, Operation] = {}
-        self._in_batch: set[int] = set()  # threads whose transfers were checked as a whole
+        self._blocks: dict[int, _Block] = {}  # by thread
         self._main_thread = threading.get_ident()
-        self._forked = False
+        self.forked = False
         self.checks = Checks()
         # Sees each checked call before it is launched, and may return a function for its result to go through.
         self.onlooker: Callable[..., Callable[[Any], Any] | None] | None = None
         self.forbidden = False  # while the main thread runs a probe
-        os.register_at_fork(after_in_child=functools.partial(setattr, self, "_forked", True))
+        groups.sever = lambda: self.aborts.free_main_thread(lambda: gate.closed and not self.forbidden)  # type: ignore
+        os.register_at_fork(after_in_child=functools.partial(setattr, self, "forked", True))
 
     def install(self) -> list[str]:
         """Returns what cannot be checked on this torch."""
@@ -56,85 +86,151 @@ class Interceptor:
         work.start_finishing_abandoned_transfers()
         return [f"The tensors of {name} are not compared on torch {torch.__version__}." for name in unknown]
 
-    def agree_on_new_group(self, name: str, ranks: tuple[int, ...], timeout: float | None) -> None:
-        if self.checks.collectives and not self._forked:
-            self._refuse_if_forbidden("new_group")
-            self._policy.enter(self._tickets.ticket_for_new_group(name, ranks, timeout), blocking=True)
+    def begin_cell(self) -> None:
+        self._blocks.pop(self._main_thread, None)
+        self._groups.begin_cell()
+        self._policy.begin_cell()
+        self.background.begin_cell()
 
-    def run_batch(self, launch: Callable[[list[Any]], list[Any]], transfers: list[Any]) -> list[Any]:
-        """NCCL starts a batch as one, and an exception inside would leave it half open: check it first."""
-        group = self._groups.of(transfers[0].group) if self._operations and transfers else None
-        if group is None or group.kinds.get(transfers[0].tensor.device.type) != "nccl":
-            return launch(transfers)
-        self._refuse_if_forbidden("batch_isend_irecv")
-        tickets = []
-        for each in transfers if self.checks.collectives else ():
-            operation = self._operations["send" if each.op is dist.isend else "recv_"]
-            args = ([each.tensor], None, each.group_peer, each.tag)
-            if ticket := self._tickets.ticket_for(operation, group, args, self.checks.finite):
-                ticket.note.site.api = each.op.__name__
-                tickets.append(ticket)
-        self._policy.enter_batch(tickets)
-        if group.twin is not None:
-            transfers = [_on_group(each, dist.ProcessGroup.unbox(group.twin)) for each in transfers]
-        self._in_batch.add(threading.get_ident())
-        try:
-            works = launch(transfers)
-        finally:
-            self._in_batch.discard(threading.get_ident())
-        unanswered = [ticket for ticket in tickets if not ticket.settled or ticket.released]
-        return [work.BatchWork(each, unanswered, self._policy.wait) for each in works] if unanswered else works
+    def forget_open_calls(self) -> None:
+        """After a failure."""
+        self._blocks.clear()
+        self.updates.forget()
+        work.let_go()
+        torch_private.forget_open_coalescing()
+
+    def agree_on_new_group(
+        self, name: str, ranks: tuple[int, ...], timeout: float | None, api: str = "new_group"
+    ) -> None:
+        if self.checks.collectives and not self.forked:
+            self._refuse_if_forbidden(api)
+            self._policy.enter(self._tickets.ticket_for_new_group(name, ranks, timeout, api), blocking=True)
+
+    def start_block(self, carrier: Carrier) -> None:
+        self._blocks[threading.get_ident()] = _Block(carrier)
+
+    def end_block(self, carrier: Carrier) -> Any:
+        """Launch the block's calls as one, and return its Work."""
+        block = self._blocks.pop(threading.get_ident(), None) or _Block(carrier)
+        if not block.tickets:
+            return block.launch()
+        for ticket in block.tickets:
+            self._connect(ticket, carrier)
+        carrier.follow_timeout()
+        return self._policy.enter_batch(block.tickets, block.launch, block.blocking)
 
     def _kernel(self, operation: Operation) -> Callable[..., Any]:
         below, meta = torch_private.keys_below_the_gate(), torch_private.meta_key()
         redispatch, unbox, at = operation.overload.redispatch, dist.ProcessGroup.unbox, operation.group
-        transfer = operation.tag is not None
 
         def kernel(keyset: Any, *args: Any) -> Any:
             keys = keyset & below
-            process_group = unbox(args[at])
-            group = None if self._forked or keys.has(meta) else self._groups.of(process_group)
-            if group is None or (transfer and threading.get_ident() in self._in_batch):
+            group = None if self.forked or keys.has(meta) else self._groups.of(unbox(args[at]))
+            device_type = operation.device_type(args)
+            carrier = group.carriers.get(device_type) if group else None
+            if carrier is None:
                 return redispatch(keys, *args)
             if self.forbidden:
                 self._refuse_if_forbidden(operation.primitive)
-            if transfer and not args[0][0].is_cpu and group.kinds.get(args[0][0].device.type) == "gloo":
+            if device_type != "cpu" and operation.is_transfer and carrier.habits.through_host_memory:
                 return _through_the_host(operation, args)
-            if group.twin is not None:
-                args = (*args[:at], group.twin, *args[at + 1 :])
-            checked = self.checks.collectives
-            ticket = self._tickets.ticket_for(operation, group, args, self.checks.finite) if checked else None
-            if ticket is None:
-                return redispatch(keys, *args)
+            launch = functools.partial(_launch, operation, carrier, keys, *args)
+            block = self._blocks.get(threading.get_ident()) if self._blocks else None
+            batched = block is not None and block.carrier is carrier
+            ticket = self._ticket_for(operation, carrier, args, batched)
+            if block and batched:
+                return self._put_off(block, operation, ticket, launch, args)
+            if ticket is None or (ticket.flawed and _is_expected_to_fail(ticket, carrier)):
+                return launch()
             if ticket.choices is None:
-                ticket.launch = functools.partial(redispatch, keys, *args)
+                ticket.launch = launch
             else:
-                ticket.launch = lambda: self._receive_from(ticket.peers[0], group, keys, args)
-            coalescing = ticket.note.streamed and torch_private.is_coalescing(process_group)
-            follow = self.onlooker(operation, ticket.note, args) if self.onlooker else None
-            gated = self._policy.enter(ticket, ticket.note.site.blocking or not operation.is_async(args), coalescing)
-            result = ticket.result
-            if gated is not None:
-                result = gated.boxed() if operation.returns == 1 else (args[0], gated.boxed())
-            return follow(result) if follow else result
+                ticket.launch = lambda: self._receive_from(ticket.peers[0], carrier, keys, args)
+            return self._pass(operation, carrier, ticket, args)
 
         torch_private.hide_from_dynamo(kernel)
         return kernel
 
-    def _receive_from(self, peer: int, group: Group, keys: Any, args: tuple[Any, ...]) -> Any:
+    def _ticket_for(
+        self, operation: Operation, carrier: Carrier, args: tuple[Any, ...], batched: bool
+    ) -> CallTicket | None:
+        """None for a call that goes to the backend unchecked."""
+        if carrier.habits.streamed:
+            if streams.is_capturing(carrier.device):
+                # One rank may capture while another replays, or runs the call itself, and a replay is never seen.
+                self._gate.announce(News.CAPTURED, carrier.scope)
+            self.updates.expect(carrier)
+        if self.checks.collectives and carrier.scope not in self._gate.unchecked:
+            return self._tickets.ticket_for(operation, carrier, args, self.checks.finite, batched)
+        carrier.used_unchecked |= not self.checks.collectives
+        if carrier.habits.streamed:
+            peer = None if operation.peer is None else carrier.group.ranks[args[operation.peer]]
+            carrier.connected.add(carrier.communicator(peer, batched))
+        return None
+
+    def _pass(self, operation: Operation, carrier: Carrier, ticket: CallTicket, args: tuple[Any, ...]) -> Any:
+        carrier.used_by_cell |= ticket.main
+        if carrier.habits.streamed:
+            self._connect(ticket, carrier)
+        follow = self.onlooker(operation, ticket.note, args) if self.onlooker else None
+        gated = self._policy.enter(ticket, ticket.note.site.blocking or not operation.is_async(args))
+        result = ticket.result if gated is None else operation.result(args, gated.boxed())
+        return follow(result) if follow else result
+
+    def _put_off(
+        self,
+        block: _Block,
+        operation: Operation,
+        ticket: CallTicket | None,
+        launch: Callable[[], Any],
+        args: tuple[Any, ...],
+    ) -> Any:
+        block.launches.append(launch)
+        if ticket:
+            block.tickets.append(ticket)
+            block.blocking |= not operation.is_async(args)
+        return operation.result(args, torch_private.null_work())  # as NCCL gives for a call in a block
+
+    def _connect(self, ticket: CallTicket, carrier: Carrier) -> None:
+        if connection := self._tickets.connection_for(ticket, carrier):
+            self._policy.enter(connection, blocking=True)
+
+    def _receive_from(self, peer: int, carrier: Carrier, keys: Any, args: tuple[Any, ...]) -> Any:
         """The gate has picked the sender for a receive from any rank, so that the two could be compared."""
         tensors, process_group, tag = args
-        return self._operations["recv_"].overload.redispatch(keys, tensors, process_group, group.ranks.index(peer), tag)
+        source = carrier.group.ranks.index(peer)
+        return _launch(self._operations["recv_"], carrier, keys, tensors, process_group, source, tag)
+
+    def _is_blind(self) -> bool:
+        return not self._operations and (self._library is not None or not self.checks.collectives)
 
     def _refuse_if_forbidden(self, name: str) -> None:
         if self.forbidden and threading.get_ident() == self._main_thread:
             raise RuntimeError(f"this would start a collective ({name}), which inspecting never does")
 
 
-def _on_group(transfer: Any, process_group: Any) -> Any:
-    moved = object.__new__(type(transfer))
-    vars(moved).update(vars(transfer), group=process_group)
-    return moved
+def _launch(operation: Operation, carrier: Carrier, keys: Any, *args: Any) -> Any:
+    """The twin is looked up only now, as a background call may have waited through a recovery."""
+    if carrier.twin is not None:
+        args = (*args[: operation.group], carrier.boxed_twin, *args[operation.group + 1 :])
+    return operation.overload.redispatch(keys, *args)
+
+
+def _is_expected_to_fail(ticket: CallTicket, carrier: Carrier) -> bool:
+    """The program tries a call that gloo rejects by itself, and has another way ready.
+
+    A broad `except` shows that only for a call that another backend would take. Any other flaw is refused.
+    """
+    entry: NotedCall = ticket.note
+    arguments = entry.signature.arguments
+    if not (carrier.habits.through_host_memory and arguments.primitive.startswith(_CHECKED_BY_GLOO)):
+        return False
+    catch = catch_around(entry.site.lines)
+    uneven = dataclasses.replace(arguments, parts="uneven")
+    suits_nccl = (
+        arguments.primitive == "all_gather" and not sign(uneven, entry.group.member, len(entry.group.ranks)).flaw
+    )
+    return catch is Catch.NARROW or (catch is Catch.BROAD and suits_nccl)
 
 
 def _through_the_host(operation: Operation, args: tuple[Any, ...]) -> Any:

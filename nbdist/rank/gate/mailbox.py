@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from nbdist.rank.gate import doorbells
-from nbdist.records.messages import Post, Relay
+from nbdist.rank.gate.ticket import Post
+from nbdist.records.messages import Relay
 
 SLOTS = 256
 _SLOT = struct.Struct("=7Qq")  # its number in the ring's history, the post, a checksum
@@ -58,11 +59,11 @@ class Mailbox:
             else:
                 self._bells.ring(self._places[peer])
         if distant:
-            self._relay(Relay(self._rank, tuple(distant), post))
+            self._relay(Relay(self._rank, tuple(distant), post[:]))  # a plain tuple: the kernel knows no gate
 
     def deliver(self, relayed: Relay) -> None:
         """Safe without the gate's lock."""
-        self._relayed.append((relayed.sender, relayed.post))
+        self._relayed.append((relayed.sender, Post._make(relayed.post)))
         self.wake()
 
     def wake(self) -> None:
@@ -78,7 +79,7 @@ class Mailbox:
                 # Python has no memory fences: the checksum tells a whole slot from one being written.
                 if slot[0] != ring.count + 1 or hash(slot[:7]) != slot[7]:
                     break
-                posts.append((peer, slot[1:7]))
+                posts.append((peer, Post._make(slot[1:7])))
                 ring.count += 1
                 if not ring.count % 32:
                     memory[ring.start : ring.start + 8] = _COUNT.pack(ring.count)

@@ -1,81 +1,109 @@
-"""The functions of torch.distributed that the dispatcher does not show: groups' creation, and batches."""
+"""What the dispatcher does not show of a process group: its creation, splitting, coalescing and barrier's device."""
 
 from __future__ import annotations
 
 import datetime
 import inspect
+import threading
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.rank.gate.groups import Groups
+from nbdist.rank.gate.default_group import DefaultGroup
+from nbdist.rank.gate.groups import Carrier, Groups
 from nbdist.rank.gate.intercept import Interceptor
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
 
-class DefaultGroup:
-    """Lets code from a script call init_process_group and destroy_process_group."""
+def gate_new_groups(groups: Groups, interceptor: Interceptor, default: DefaultGroup) -> list[str]:
+    """Returns what cannot be checked on this torch."""
+    if lacking := torch_private.missing("new_group"):
+        return [f"new_group is not checked: this torch has no {lacking[0]}."]
+    create = torch_private.c10d._new_process_group_helper
+    signature = inspect.signature(create)
 
-    def __init__(self, groups: Groups, interceptor: Interceptor, namespace: dict[str, Any]) -> None:
-        self._group: Any = dist.group.WORLD
-        self._groups, self._interceptor = groups, interceptor
-        self._first_timeout = getattr(groups.of(self._group), "timeout", None)
-        self._init_signature = inspect.signature(dist.init_process_group)
-        destroy, batch = dist.destroy_process_group, dist.batch_isend_irecv
+    def create_once_agreed(*args: Any, **kwargs: Any) -> Any:
+        if default.is_replaced:  # its ranks are numbered otherwise than ours
+            made = create(*args, **kwargs)
+            if isinstance(made[0], dist.ProcessGroup):
+                default.second_world.append(made[0])
+                groups.ignore(made[0])
+            return made
+        given = signature.bind(*args, **kwargs).arguments
+        ranks, timeout = tuple(given.get("global_ranks_in_group", ())), given.get("timeout")
+        # As in plain torch, a rank outside the group does not wait.
+        if groups.rank in ranks and given.get("backend") != "fake":
+            interceptor.agree_on_new_group(str(given.get("group_name")), ranks, _seconds(timeout))
+        return create(*args, **kwargs)
 
-        def init_process_group(*args: Any, **kwargs: Any) -> None:
-            self._join(self._init_signature.bind(*args, **kwargs).arguments)
+    torch_private.replace_function("_new_process_group_helper", create_once_agreed, {})
+    torch_private.create_groups_without_splitting()
+    return []
 
-        def destroy_process_group(group: Any = None) -> None:
-            if group is None or group is self._group:
-                torch_private.set_default_group(None)  # only hidden, so that users' models stay valid
-                self._set_timeout(None)
-            else:
-                destroy(group)
 
-        def batch_isend_irecv(p2p_op_list: list[Any]) -> list[Any]:
-            well_formed = isinstance(p2p_op_list, list) and all(isinstance(each, dist.P2POp) for each in p2p_op_list)
-            return interceptor.run_batch(batch, p2p_op_list) if well_formed else batch(p2p_op_list)
+def patch_methods(groups: Groups, interceptor: Interceptor, default: DefaultGroup) -> None:
+    """Each of these goes straight to a group's own backend, which a failure may have replaced with a twin."""
 
-        torch_private.replace_function("batch_isend_irecv", batch_isend_irecv, namespace)
-        torch_private.replace_function("init_process_group", init_process_group, namespace)
-        torch_private.replace_function("destroy_process_group", destroy_process_group, namespace)
+    def streamed_carrier(process_group: Any, device: Any = None) -> Carrier | None:
+        group = None if interceptor.forked else groups.of(process_group)
+        carrier = group.streamed if group else None
+        return carrier if carrier and (device is None or torch.device(device).type == carrier.device.type) else None
 
-    def restore(self) -> None:
-        if not dist.is_initialized():
-            torch_private.set_default_group(self._group)
+    def start_coalescing(original: Callable[..., Any], process_group: Any, device: Any) -> Any:
+        carrier = streamed_carrier(process_group, device)
+        return interceptor.start_block(carrier) if carrier else original(process_group, device)
 
-    def gate_new_groups(self) -> list[str]:
-        """Returns what cannot be checked on this torch."""
-        if lacking := torch_private.missing("new_group"):
-            return [f"new_group is not checked: this torch has no {lacking[0]}."]
-        create = torch_private.c10d._new_process_group_helper
-        signature, rank = inspect.signature(create), self._group.rank()
+    def end_coalescing(original: Callable[..., Any], process_group: Any, device: Any) -> Any:
+        carrier = streamed_carrier(process_group, device)
+        return interceptor.end_block(carrier) if carrier else original(process_group, device)
 
-        def create_once_agreed(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind(*args, **kwargs).arguments
-            ranks, timeout = tuple(given.get("global_ranks_in_group", ())), given.get("timeout")
-            # As in plain torch, a rank outside the group does not wait.
-            if rank in ranks and given.get("backend") != "fake":
-                seconds = timeout.total_seconds() if timeout else None
-                self._interceptor.agree_on_new_group(str(given.get("group_name")), ranks, seconds)
-            return create(*args, **kwargs)
+    def barrier(original: Callable[..., Any], process_group: Any, *args: Any, **kwargs: Any) -> Any:
+        options = next((each for each in (*args, *kwargs.values()) if isinstance(each, dist.BarrierOptions)), None)
+        if options is not None:
+            # A background thread's barrier must stay out of the order of the GPU's calls.
+            as_under_nccl = not default.asked_for_gloo and threading.current_thread() is threading.main_thread()
+            carrier = streamed_carrier(process_group) if as_under_nccl else None
+            place_barrier(options, groups.device, carrier.device if carrier else None)
+        return original(process_group, *args, **kwargs)
 
-        torch_private.replace_function("_new_process_group_helper", create_once_agreed, {})
-        return []
+    def split_group(original: Callable[..., Any], parent: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        group = groups.of(parent)
+        if group is None:
+            return original(parent, ranks, *args, **kwargs)
+        noted, timeout = group.noted, _seconds(kwargs.get("timeout"))
+        interceptor.agree_on_new_group(noted.name, noted.ranks, timeout, "split_group")
+        if all(carrier.twin is None for carrier in group.distinct):
+            return original(parent, ranks, *args, **kwargs)
+        group.splits += 1
+        if noted.member not in ranks:
+            return None
+        members = tuple(noted.ranks[member] for member in ranks)
+        name = kwargs.get("group_name") or f"{noted.name}:split:{members}"
+        store = dist.PrefixStore(f"split/{noted.key}/{group.splits}", groups.store)
+        backends = dist.get_backend_config(parent)
+        return torch_private.make_unlisted_group(members, backends, store, name, timeout, parent.bound_device_id)
 
-    def _join(self, given: dict[str, Any]) -> None:
-        for name, actual in (("world_size", self._group.size()), ("rank", self._group.rank())):
-            if given.get(name, -1) not in (-1, None, actual):
-                raise ValueError(
-                    f"init_process_group was given {name}={given[name]}, but here it is {actual}. "
-                    f"Leave {name} out, or start as many ranks as the code expects."
-                )
-        self.restore()
-        self._set_timeout(given.get("timeout"))
+    torch_private.wrap_method(dist.ProcessGroup, "_start_coalescing", start_coalescing)
+    torch_private.wrap_method(dist.ProcessGroup, "_end_coalescing", end_coalescing)
+    torch_private.wrap_method(dist.ProcessGroup, "barrier", barrier)
+    torch_private.wrap_method(dist.ProcessGroup, "split_group", split_group)
 
-    def _set_timeout(self, timeout: Any) -> None:
-        if group := self._groups.of(self._group):
-            group.timeout = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else self._first_timeout
+
+def place_barrier(options: Any, own: torch.device, streamed: torch.device | None) -> None:
+    """Under `nccl` every barrier is the GPU's. The gloo that we add for CPU tensors must not change that.
+
+    A barrier also goes to the rank's own card, where a framework names card LOCAL_RANK and ranks share one.
+    """
+    named = options.device
+    device = streamed or (own if named is not None and named.type == own.type != "cpu" else None)
+    if device is not None:
+        options.device = device
+        options.device_ids = [] if device.index is None else [device.index]
+
+
+def _seconds(timeout: datetime.timedelta | None) -> float | None:
+    return timeout.total_seconds() if timeout else None

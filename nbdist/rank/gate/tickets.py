@@ -1,18 +1,19 @@
-"""A c10d call as a ticket for the gate, entered in the ledger."""
+"""A noted call as a ticket for the gate."""
 
 from __future__ import annotations
 
 import functools
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from nbdist.rank import frameworks
-from nbdist.rank.gate import values
-from nbdist.rank.gate.agreement import Ticket
-from nbdist.rank.gate.groups import Group
+from nbdist.rank.gate import twins, values
+from nbdist.rank.gate.groups import Carrier, Link
+from nbdist.rank.gate.ticket import Ticket
 from nbdist.rank.recorder.ledger import Ledger, NotedCall
 from nbdist.rank.recorder.noting import Recorder
 from nbdist.rank.recorder.operations import Operation
@@ -21,26 +22,51 @@ from nbdist.records.signatures import digest_of
 _transfer_lane = functools.lru_cache(maxsize=4096)(digest_of)
 
 
-class TicketMaker:
-    def __init__(self, rank: int, ledger: Ledger) -> None:
-        self._rank, self._ledger = rank, ledger
-        self._recorder = Recorder(rank, ledger)
+@dataclass(eq=False, slots=True)
+class CallTicket(Ticket):
+    """Every ticket in a rank's gate is one of these."""
 
-    def ticket_for(self, operation: Operation, group: Group, args: Sequence[Any], finite: bool) -> Ticket | None:
+    note: NotedCall = field(kw_only=True)
+    carrier: Carrier | None = None  # None for the creation of a group
+
+    def limit(self) -> float | None:
+        """The call's own timeout, or else its group's."""
+        return self.note.limit or (self.carrier.follow_timeout() if self.carrier else None)
+
+
+class TicketMaker:
+    """Notes calls, gives each its lane, and makes the checks on its tensors that only warn."""
+
+    def __init__(self, rank: int, ledger: Ledger) -> None:
+        self._rank, self._ledger, self._recorder = rank, ledger, Recorder(rank, ledger)
+
+    def ticket_for(
+        self, operation: Operation, carrier: Carrier, args: Sequence[Any], finite: bool, batched: bool = False
+    ) -> CallTicket | None:
         """None for a call that the backend will reject at once, or that involves no other rank."""
-        entry = self._recorder.note(operation, group, args)
+        entry = self._recorder.note(operation, carrier.group, args)
         if entry is None:
             return None
-        signature, site, kind, transfer = entry.signature, entry.site, entry.backend, operation.is_transfer
-        (own, other), device = operation.tensors(args), operation.device_type(args)
-        entry.limit = entry.limit or group.timeout
-        ticket = Ticket(group.lanes[device], group.peers, signature.digest, None, signature.balance)
-        ticket.note, ticket.main, ticket.flawed = entry, site.main, bool(signature.flaw)
-        if transfer:
-            self._address(ticket, operation, args)
+        signature, site = entry.signature, entry.site
+        ticket = CallTicket(
+            carrier.scope,
+            carrier.group.peers,
+            signature.digest,
+            None,
+            signature.balance,
+            flawed=bool(signature.flaw),
+            scope=carrier.scope,
+            main=site.main,
+            note=entry,
+            carrier=carrier,
+        )
+        own, other = operation.tensors(args)
+        if operation.is_transfer:
+            entry.batched = batched and carrier.keeps_pairs_apart
+            self._address(ticket, carrier)
         elif site.identity and own:
             ticket.identity = zlib.crc32("\0".join(site.identity).encode(errors="replace")) or 1
-        if kind == "gloo" and device == "cpu" and group.peers:
+        if carrier.habits.through_host_memory and not entry.streamed and carrier.group.peers:
             strides, ticket.layout = values.stride_check(operation.primitive, own + other)
             if strides:
                 self._ledger.suspect("strided_tensor", site.lines[:1], entry, strides)
@@ -48,22 +74,39 @@ class TicketMaker:
             self._check_finite(entry, own, other)
         return ticket
 
-    def ticket_for_new_group(self, name: str, ranks: tuple[int, ...], timeout: float | None) -> Ticket:
+    def ticket_for_new_group(self, name: str, ranks: tuple[int, ...], timeout: float | None, api: str) -> CallTicket:
         entry = self._recorder.note_new_group(name, ranks, timeout)
+        entry.site.api = api
+        if api != "new_group":
+            entry.site.purpose = api
         lane = digest_of("new_group", sorted(ranks))
-        return Ticket(lane, entry.group.peers, entry.signature.digest, None, note=entry, main=entry.site.main)
+        return CallTicket(lane, entry.group.peers, entry.signature.digest, None, main=entry.site.main, note=entry)
 
-    def _address(self, ticket: Ticket, operation: Operation, args: Sequence[Any]) -> None:
-        entry: NotedCall = ticket.note
-        group, backend = entry.group, ticket.lane
-        entry.tag = args[operation.tag or 0]
-        tag = 0 if entry.streamed else entry.tag  # NCCL pairs transfers in order and ignores their tags
-        if operation.peer is None:
-            ticket.choices = {peer: _transfer_lane(backend, peer, self._rank, tag) for peer in group.peers}
+    def connection_for(self, call: CallTicket, carrier: Carrier) -> CallTicket | None:
+        """The creation of the communicator that a call is the first to use. It waits for all of that one's members."""
+        entry = call.note
+        communicator = carrier.communicator(entry.peer, entry.batched)
+        if communicator in carrier.connected:
+            return None
+        peers = tuple(rank for rank in communicator or carrier.group.ranks if rank != self._rank)
+        launch = functools.partial(twins.connect, carrier, communicator)
+        lane = digest_of(carrier.scope, "connect", communicator)
+        return CallTicket(
+            lane, peers, 1, launch, scope=carrier.scope, connects=True, main=call.main, note=entry, carrier=carrier
+        )
+
+    def _address(self, ticket: CallTicket, carrier: Carrier) -> None:
+        entry, scope = ticket.note, carrier.scope
+        # A streamed backend pairs the transfers of one communicator in order, and ignores their tags.
+        tag = entry.batched if carrier.habits.streamed else entry.tag
+        if entry.peer is None:
+            ticket.choices = {peer: _transfer_lane(scope, peer, self._rank, int(tag)) for peer in entry.group.peers}
             return
-        entry.peer = peer = group.ranks[args[operation.peer]]
-        ends = (self._rank, peer) if operation.primitive == "send" else (peer, self._rank)
-        ticket.lane, ticket.peers = _transfer_lane(backend, *ends, tag), (peer,)
+        sends = entry.signature.arguments.primitive == "send"
+        sender, receiver = (self._rank, entry.peer) if sends else (entry.peer, self._rank)
+        ticket.lane, ticket.peers = _transfer_lane(scope, sender, receiver, int(tag)), (entry.peer,)
+        if carrier.habits.streamed:
+            carrier.links.add(Link(sender, receiver, entry.batched))
 
     def _check_finite(self, entry: NotedCall, own: list[torch.Tensor], other: list[torch.Tensor]) -> None:
         arguments = entry.signature.arguments

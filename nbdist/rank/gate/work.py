@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -13,11 +14,13 @@ import torch
 import torch.distributed as dist
 
 from nbdist.rank import torch_private
-from nbdist.rank.gate.agreement import Released, Ticket
+from nbdist.rank.gate import futures
+from nbdist.rank.gate.ticket import Released
+from nbdist.rank.gate.tickets import CallTicket
 
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
-Wait = Callable[[Ticket, float | None], bool]
+Wait = Callable[[CallTicket, float | None], bool]
 
 # C++ holds only the base of a Python subclass: without these references its wait() would never return.
 _held_for_cpp: set[GatedWork] = set()
@@ -28,14 +31,15 @@ _abandoned: queue.SimpleQueue[Any] = queue.SimpleQueue()
 class GatedWork(dist.Work):
     """Waits at the gate first, where a rank can be seen and released, and then on the backend."""
 
-    def __init__(self, ticket: Ticket, wait: Wait, *, transfer: bool, for_cpp: bool) -> None:
+    def __init__(self, ticket: CallTicket, wait: Wait) -> None:
         super().__init__()
         self._ticket, self._wait_at_gate = ticket, wait
-        self._needs_wait = transfer  # gloo abandons a transfer whose Work is dropped
+        # gloo abandons a transfer whose Work is dropped.
+        self._needs_wait = ticket.note.is_transfer and not ticket.note.streamed
         self._promise: torch.futures.Future[Any] | None = None
         self._lock = threading.Lock()
         _latest.work = self
-        if for_cpp:
+        if not ticket.note.site.api:
             _held_for_cpp.add(self)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
@@ -45,12 +49,19 @@ class GatedWork(dist.Work):
             _held_for_cpp.discard(self)
         work = self._backend_work()
         self._needs_wait = False
-        return True if work is None else work.wait(timeout) if timeout else work.wait()
+        if work is None:
+            return True
+        return bool(work.wait(timeout) if timeout else work.wait())
 
     def get_future(self) -> Any:
         _held_for_cpp.discard(self)
+        if self._ticket.note.streamed:  # its callbacks would be queued at once, behind a call that may be aborted
+            return self._launched().get_future()
+        return futures.follow(self._future(), functools.partial(self._wait_at_gate, self._ticket, None))
+
+    def _future(self) -> Any:
         with self._lock:
-            if self._ticket.launched and not self._ticket.released:
+            if self._ticket.result is not None and not self._ticket.released:
                 return self._backend_work().get_future()
             self._promise = promise = self._promise or torch.futures.Future()
         if self._ticket.settled:
@@ -72,7 +83,8 @@ class GatedWork(dist.Work):
         return work is None or bool(work.is_completed())
 
     def is_success(self) -> bool:
-        return not self._ticket.launched or bool(self._backend_work().is_success())
+        work = self._backend_work()
+        return work is None or bool(work.is_success())
 
     def exception(self) -> Any:
         return self._ticket.error
@@ -115,14 +127,14 @@ class GatedWork(dist.Work):
         promise.set_result(fail)
 
     def __del__(self) -> None:
-        if self._needs_wait and self._ticket.launched and not self._ticket.released:
+        if self._needs_wait and self._ticket.result is not None and not self._ticket.released:
             _abandoned.put(self._ticket.result)
 
 
 class BatchWork(dist.Work):
     """On NCCL `wait` returns at once, and an unanswered receive would later look like computation."""
 
-    def __init__(self, work: Any, tickets: list[Ticket], wait: Wait) -> None:
+    def __init__(self, work: Any, tickets: list[CallTicket], wait: Wait) -> None:
         super().__init__()
         self._work, self._tickets, self._wait_at_gate = work, tickets, wait
 
@@ -134,6 +146,11 @@ class BatchWork(dist.Work):
     def is_completed(self) -> bool:
         answered = all(self._wait_at_gate(ticket, 0) for ticket in self._tickets)
         return answered and (self._work is None or bool(self._work.is_completed()))
+
+    def get_future(self) -> Any:
+        for ticket in self._tickets:
+            self._wait_at_gate(ticket, None)
+        return self._work.get_future()
 
 
 class StagedWork(dist.Work):
@@ -155,7 +172,7 @@ class StagedWork(dist.Work):
         return int(self._work._source_rank())
 
 
-def _wait_or_time_out(wait: Wait, ticket: Ticket, timeout: datetime.timedelta | None) -> None:
+def _wait_or_time_out(wait: Wait, ticket: CallTicket, timeout: datetime.timedelta | None) -> None:
     seconds = timeout.total_seconds() if timeout else 0
     if not wait(ticket, seconds if seconds > 0 else None):
         raise RuntimeError(f"Timed out waiting {seconds * 1000:.0f}ms for the operation to complete")
@@ -180,6 +197,10 @@ def start_finishing_abandoned_transfers() -> None:
 def let_go() -> None:
     """After a failure nothing will wait for the calls that were open."""
     _held_for_cpp.clear()
+    forget_latest()
+
+
+def forget_latest() -> None:
     _latest.work = None
 
 

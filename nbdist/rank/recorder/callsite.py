@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 from types import FrameType
@@ -10,7 +9,8 @@ from typing import Any
 
 import torch
 
-from nbdist.rank import frameworks, torch_private
+from nbdist.log import logged
+from nbdist.rank import frameworks, stacks, torch_private
 from nbdist.rank.frameworks.site import Site
 from nbdist.rank.recorder import syntax
 from nbdist.wire import sources
@@ -24,18 +24,32 @@ _roles: dict[str, Any] = {}
 
 def locate(frame: FrameType | None, primitive: str, tensors: list[torch.Tensor]) -> Site:
     site = Site()
-    main_thread = threading.main_thread().ident
     lines: list[tuple[str, int]] = []
     direct = _walk(frame, site, lines, primitive, tensors, True)
+    main_thread = threading.main_thread().ident or 0
     if threading.get_ident() != main_thread:
-        if torch_private.in_backward() and not lines:
-            # Autograd's own thread, as on CUDA: the user's frames are on the thread that waits for it.
-            _walk(sys._current_frames().get(main_thread or 0), site, lines, primitive, tensors, direct)
-        else:
-            site.main = False
+        site.main = False
+        if torch_private.in_backward() and not (lines and _is_pythons_thread(frame)):
+            # Autograd's own thread, as on CUDA. The call belongs to the thread that waits for the backward pass.
+            site.main, outer = _caller_of_backward(main_thread)
+            _walk(outer, site, lines, primitive, tensors, direct)
     site.lines = tuple(lines)
     site.blocking |= site.api in _BLOCKING_TRANSFERS
     return site
+
+
+def _is_pythons_thread(frame: FrameType | None) -> bool:
+    *_, outermost = stacks.frames_from(frame)
+    return outermost.f_code.co_filename == threading.__file__
+
+
+def _caller_of_backward(main_thread: int) -> tuple[bool, FrameType | None]:
+    """Whether that is the cell's own thread, and its frame. With none to be found, the cell's is taken."""
+    frames = sys._current_frames()
+    for thread in sorted(frames.keys() - {threading.get_ident()}, key=lambda each: each != main_thread):
+        if call := next(filter(torch_private.is_backward_call, stacks.frames_from(frames[thread])), None):
+            return thread == main_thread, call
+    return True, frames.get(main_thread)
 
 
 def _walk(
@@ -70,8 +84,10 @@ def _walk(
                     site.blocking = True
                 if explain := role.get(code.co_name):
                     # A framework whose private names have moved loses its label, never its call.
-                    with contextlib.suppress(Exception):
+                    with logged("explaining a call"):
                         explain(frame, site, primitive, direct and not site.api)
+            if not lines:
+                site.library.append(code)
             direct = False
         frame = frame.f_back
     return direct

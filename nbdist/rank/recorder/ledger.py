@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from nbdist.rank.frameworks.site import Site
 from nbdist.rank.recorder.groups import NotedGroup
+from nbdist.rank.recorder.library import function_behind
 from nbdist.rank.recorder.syntax import argument_names
 from nbdist.records.calls import Call
 from nbdist.records.evidence import Tally
@@ -147,6 +148,9 @@ class Ledger:
             sends=signature.sends,
             receives=signature.receives,
             flaw=signature.flaw,
+            flaw_kind=signature.flaw_kind,
+            caller=function_behind(site.library),
+            activity=site.activity,
             origin=site.origin,
             purpose=f"{site.purpose} {site.during}".strip() if site.purpose else "",
             identity=site.identity,

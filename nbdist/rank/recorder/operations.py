@@ -79,6 +79,10 @@ class Operation:
             return self.returns > 0
         return self.async_op >= len(args) or bool(args[self.async_op])
 
+    def result(self, args: Sequence[Any], boxed_work: Any) -> Any:
+        """What the operator returns, given a Work of the gate's making."""
+        return boxed_work if self.returns == 1 else (args[0], boxed_work)
+
     def own_timeout(self, args: Sequence[Any]) -> float | None:
         given = self.timeout is not None and self.timeout < len(args) and args[self.timeout] > 0
         return args[self.timeout or 0] / 1000 if given else None

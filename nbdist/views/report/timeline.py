@@ -61,9 +61,10 @@ def timeline(report: Outcome) -> Timeline | None:
     shown = list(range(len(order)))[-_MOST_COLUMNS:]
     if parted is not None and parted < shown[0]:
         shown[0] = parted
+    backends = {call.backend for calls in slots.values() for call in calls.values()} - {"", "store"}
     columns = tuple(
         Column(
-            _label(next(iter(slots[order[index]].values()))),
+            _label(next(iter(slots[order[index]].values())), name_backend=len(backends) > 1),
             max(began[order[index]] - report.started, 0),
             parted=index == parted,
             astray=parted is not None and index >= parted,
@@ -90,15 +91,19 @@ def _slot(call: Call) -> Hashable:
     """Transfers pair with no column of another rank's, so they are lined up by their number."""
     if call.primitive == "new_group":
         return ("new_group", call.group_name)
-    return ("transfer", call.seq) if call.is_point_to_point else (call.group_name, call.group, call.seq)
+    return ("transfer", call.seq) if call.is_point_to_point else (call.group_name, call.group, call.backend, call.seq)
 
 
-def _label(call: Call) -> str:
+def _label(call: Call, name_backend: bool) -> str:
+    """A group counts the calls of each of its backends apart, so where there are two the number is not enough."""
+    if call.primitive == "store":
+        return "store"
     if call.primitive == "new_group":
         return f"group {call.group_name}"
     if call.is_point_to_point:
         return f"transfer {call.seq}"
-    return f"call {call.seq}" + (f" of ranks {rank_ranges(call.group)}" if call.group_name != "0" else "")
+    backend = f"{call.backend} " if name_backend else ""
+    return f"{backend}call {call.seq}" + (f" of ranks {rank_ranges(call.group)}" if call.group_name != "0" else "")
 
 
 def _step(calls: dict[int, Call], rank: int, parted: bool) -> TimelineCell | None:

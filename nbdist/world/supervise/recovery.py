@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from nbdist.diagnosis import waits
 from nbdist.records.asking import Request
 from nbdist.records.evidence import Evidence
+from nbdist.records.leftovers import Loss, combined
 from nbdist.records.recovery import GiveEvidence, Recover
 from nbdist.records.status import Status
 from nbdist.world.rank_set import RankSet
@@ -19,23 +21,22 @@ def collect(
     rank_set: RankSet, took_part: Collection[int], snapshot: Mapping[int, Status], ask: Ask
 ) -> dict[int, Evidence]:
     calls = {rank: tuple(wait.call for wait in status.waits) for rank, status in snapshot.items()}
-    return ask({rank: GiveEvidence(calls.get(rank, ()), rank in took_part) for rank in rank_set.alive})
+    doomed = frozenset(wait.lane for wait in waits.hopeless_waits(snapshot, rank_set.dead.copy()))
+    return ask({rank: GiveEvidence(calls.get(rank, ()), rank in took_part, doomed) for rank in rank_set.alive})
 
 
-def renew(rank_set: RankSet, found: Mapping[int, Evidence], ask: Ask) -> None:
-    spoiled = {key for each in found.values() for key in each.spoiled_groups}
+def renew(rank_set: RankSet, found: Mapping[int, Evidence], ask: Ask) -> list[Loss]:
+    spoiled = frozenset(key for each in found.values() for key in each.spoiled_groups)
     # A twin needs every member, so none is made for a group that one lacks or has died in.
-    twins = frozenset(key for key in spoiled if all(r in found and key in found[r].groups for r in _members(key)))
+    twins = frozenset(key for key in spoiled if all(r in found and key in found[r].groups for r in key.members))
     rank_set.generation += 1
     plan = Recover(
         rank_set.generation,
+        spoiled,
         twins,
         group_count=max((each.group_count for each in found.values()), default=0),
         mid_step=any(each.mid_step for each in found.values()),
         unequal_syncs=len({each.buffer_syncs for each in found.values()}) > 1,
+        leftovers=combined([each.leftovers for each in found.values()]),
     )
-    ask(dict.fromkeys(rank_set.alive, plan))
-
-
-def _members(group_key: str) -> list[int]:
-    return [int(rank) for rank in group_key.rpartition("/")[2].split(",")]
+    return [loss for _, losses in sorted(ask(dict.fromkeys(rank_set.alive, plan)).items()) for loss in losses]

@@ -1,0 +1,122 @@
+"""When a backend must be aborted, and doing it without harm.
+
+An abort makes NCCL's running kernels quit and raises nothing, so whatever is queued behind them computes on
+garbage. Calls that all members have launched finish by themselves. So a backend is aborted only if it may
+hold another kind, and only after the device has had time to finish the rest.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+
+from nbdist.log import logged
+from nbdist.rank import torch_private
+from nbdist.rank.gate import streams
+from nbdist.rank.gate.agreement import Gate
+from nbdist.rank.gate.groups import Carrier, Groups
+from nbdist.rank.gate.ticket import News
+
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
+_DRAIN_SECONDS = 1.5
+_AGREED_CALL_SECONDS = 1.5  # how long a stop waits for a gloo call that should end by itself
+_ABORT_SECONDS = 10.0
+
+
+class Aborts:
+    """Every member learns from the gate's news that a backend is spoiled, and so each makes the same aborts."""
+
+    def __init__(self, gate: Gate, groups: Groups, is_blind: Callable[[], bool]) -> None:
+        """`is_blind`: calls may have been made with no gate in their way."""
+        self._gate, self._groups, self._is_blind = gate, groups, is_blind
+        self._lock = threading.Lock()
+        self._main = threading.get_ident()
+        self._running: list[threading.Thread] = []
+        self._dead: set[int] = set()
+        self.cut_short: list[Carrier] = []  # aborted while an agreed call may have been running
+
+    def needed(self) -> list[Carrier]:
+        """The backends that hold, or may hold, a call that will never finish."""
+        self._gate.look()
+        carriers = [each for each in self._groups.carriers() if each.group.peers]
+        # The gate cannot tell what a graph has replayed, or whether a dead member had done its part.
+        doubtful = [each for each in carriers if each.habits.streamed and not each.aborted and self._is_doubtful(each)]
+        stuck = doubtful if doubtful and not streams.drains(doubtful[0].device, _DRAIN_SECONDS) else []
+        for carrier in carriers:
+            if self._is_blind() or carrier.used_unchecked or carrier in stuck:
+                self._gate.announce(News.SPOILED, carrier.scope)
+        return [each for each in carriers if each.scope in self._gate.news[News.SPOILED]]
+
+    def abort(self, carriers: Sequence[Carrier]) -> None:
+        """Returns at once from NCCL's abort, which may wait for the peers' or for a CUDA graph to be freed."""
+        with self._lock:
+            fresh = [each for each in carriers if not each.aborted]
+            queued = [each for each in fresh if each.habits.streamed]
+            if queued and not streams.drains(queued[0].device, _DRAIN_SECONDS):
+                self.cut_short += queued
+            for carrier in fresh:
+                carrier.aborted = True
+                self._gate.announce(News.SPOILED, carrier.scope)
+                if carrier not in queued:
+                    torch_private.sever(carrier.backend)
+            if queued:
+                thread = threading.Thread(target=_abort_together, args=(queued,), name="nbdist-abort", daemon=True)
+                thread.start()
+                self._running.append(thread)
+
+    def await_aborts(self) -> bool:
+        """False if one has not returned in time."""
+        deadline = time.monotonic() + _ABORT_SECONDS
+        running, self._running = self._running, []
+        for thread in running:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return not any(thread.is_alive() for thread in running)
+
+    def endangers(self, carrier: Carrier) -> bool:
+        """Whether calls on it may never finish, or may have been ended by an abort."""
+        self._gate.look()
+        return carrier.aborted or carrier.scope in self._gate.news[News.SPOILED] or self._has_lost_member(carrier)
+
+    def note_deaths(self, ranks: Collection[int]) -> None:
+        self._dead.update(ranks)
+
+    def free_main_thread(self, is_running: Callable[[], bool]) -> None:
+        """The cell does not answer its interrupt, and may be inside a backend. Watches until it has ended."""
+        threading.Thread(target=self._watch, args=(is_running,), name="nbdist-stuck", daemon=True).start()
+
+    def _watch(self, is_running: Callable[[], bool]) -> None:
+        place, since = self._main_place(), time.monotonic()
+        with logged("freeing the main thread"):
+            while is_running() and self._gate.closed:
+                if (now := self._main_place()) != place:
+                    place, since = now, time.monotonic()
+                carriers = self.needed()
+                if time.monotonic() - since > _AGREED_CALL_SECONDS:
+                    # A peer's part may have failed inside gloo, unseen. Severing fails a call aloud, so is safe.
+                    used = [each for each in self._groups.carriers() if each.used_by_cell and each.group.peers]
+                    carriers += [each for each in used if not each.habits.streamed and each not in carriers]
+                if is_running():
+                    if torch_private.is_in_c10d(sys._current_frames()[self._main]):
+                        on_host = (each for each in carriers if not each.habits.streamed)
+                        self.cut_short += [each for each in on_host if each.used_by_cell and not each.aborted]
+                    self.abort(carriers)
+                time.sleep(0.02)
+
+    def _main_place(self) -> tuple[int, int]:
+        frame = sys._current_frames()[self._main]
+        return id(frame.f_code), frame.f_lasti
+
+    def _is_doubtful(self, carrier: Carrier) -> bool:
+        return carrier.scope in self._gate.news[News.CAPTURED] or self._has_lost_member(carrier)
+
+    def _has_lost_member(self, carrier: Carrier) -> bool:
+        return not self._dead.isdisjoint(carrier.group.ranks)
+
+
+def _abort_together(carriers: Sequence[Carrier]) -> None:
+    with logged("aborting communicators"):
+        streams.make_current(carriers[0].device)
+        torch_private.abort_together([each.backend for each in carriers])

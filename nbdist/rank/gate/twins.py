@@ -1,0 +1,73 @@
+"""Creating communicators while all of their members are known to be there, and twins for spoiled backends."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+
+from nbdist.rank import torch_private
+from nbdist.rank.gate.groups import WHOLE_GROUP, Carrier, Groups, Link
+
+UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
+
+_MEETING_SECONDS = 60
+
+
+def connect(carrier: Carrier, communicator: tuple[int, ...]) -> None:
+    """Create a communicator by the smallest call on it, beneath the gate. Each of its members must."""
+    if communicator == WHOLE_GROUP:
+        _wait(carrier.backend.allreduce([torch.zeros(1, device=carrier.device)]))
+        carrier.connected.add(WHOLE_GROUP)
+    else:
+        sender, receiver = communicator
+        _open(carrier, Link(sender, receiver, batched=False))
+
+
+def renew(groups: Groups, process_group: Any, carrier: Carrier, name: str) -> None:
+    """Route a carrier's calls to a new backend. Every member must, under the same unused name."""
+    group = carrier.group
+    backends = ",".join(
+        f"{device_type}:{backend}"
+        for device_type, backend in torch_private.backend_configuration(process_group).items()
+        if group.lanes.get(device_type) == carrier.scope
+    )
+    bound = carrier.bound_device if carrier.habits.streamed else None
+    twin = torch_private.make_unlisted_group(group.ranks, backends, groups.store, name, _MEETING_SECONDS, bound)
+    carrier.route_to(twin)
+    if carrier.habits.streamed:
+        _warm(carrier, groups.store, name)
+
+
+def _warm(carrier: Carrier, store: Any, name: str) -> None:
+    """Connect all that the old backend had: a program may rely on a send that no longer blocked."""
+    group = carrier.group
+    store.set(f"{name}/links/{group.member}", json.dumps([WHOLE_GROUP in carrier.connected, list(carrier.links)]))
+    told = [json.loads(store.get(f"{name}/links/{member}")) for member in range(len(group.ranks))]
+    carrier.connected.clear()
+    if carrier.bound_device or any(whole for whole, _ in told):
+        connect(carrier, WHOLE_GROUP)
+    # In one order on all ranks, so that the first that is not yet open always has both of its ends.
+    for link in sorted({Link(*link) for _, links in told for link in links}):
+        if group.ranks[group.member] in (link.sender, link.receiver):
+            _open(carrier, link)
+
+
+def _open(carrier: Carrier, link: Link) -> None:
+    ranks, backend = carrier.group.ranks, carrier.backend
+    sends = ranks[carrier.group.member] == link.sender
+    peer = link.receiver if sends else link.sender
+    transfer = backend.send if sends else backend.recv
+    tensors = [torch.zeros(1, device=carrier.device)]
+    if link.batched:
+        _wait(torch_private.coalesced(backend, lambda: transfer(tensors, ranks.index(peer), 0)))
+    else:
+        _wait(transfer(tensors, ranks.index(peer), 0))
+    carrier.links.add(link)
+    carrier.connected.add(carrier.communicator(peer, link.batched))
+
+
+def _wait(work: Any) -> None:
+    if work is not None:
+        work.wait()

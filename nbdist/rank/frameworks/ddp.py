@@ -140,6 +140,14 @@ def unused_parameters() -> tuple[str, ...]:
     return tuple(unused)
 
 
+def parameter_at(index: int) -> tuple[str, ...]:
+    """The name behind an index in one of the reducer's errors, if only one model can be meant."""
+    models = [model for model in _ready_models() if _is_mid_step(model)] or _ready_models()
+    trained = ([name for name, p in _parameters(model) if p.requires_grad] for model in models)
+    found = {names[index] for names in trained if index < len(names)}
+    return tuple(found) if len(found) == 1 else ()
+
+
 def non_finite_gradients() -> tuple[str, ...]:
     parameters = (item for model in _ready_models() for item in _parameters(model))
     graded = ((name, p.grad) for name, p in parameters if p.grad is not None and not p.grad.is_sparse)

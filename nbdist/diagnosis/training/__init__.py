@@ -1,0 +1,1 @@
+"""Findings about training that is wrong and raises nothing, from the samples that ranks send."""

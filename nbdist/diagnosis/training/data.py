@@ -1,0 +1,145 @@
+"""Ranks that train on the same batches or on overlapping shards, and epochs that repeat an order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from nbdist.diagnosis.training.phrases import at, by_rank, distance
+from nbdist.records.outcome import Finding
+from nbdist.records.training import Epoch, Epochs, Round
+from nbdist.records.words import grouped, name_ranks, sentence
+
+_SAME_GRADIENT = 1e-4  # relative; a GPU does not repeat itself to the last bit
+
+_Averaged = Mapping[int, Round]  # one round on ranks that average their gradients, by rank
+
+
+def explain(rounds: Sequence[tuple[int, Round]], epochs: Sequence[tuple[int, Epochs]]) -> list[Finding]:
+    syncs = [(rank, each, ranks) for rank, each in rounds for ranks in each.gradients]
+    met = grouped(syncs, lambda item: (item[1].moment, item[2]))
+    averaged = [(ranks, {rank: each for rank, each, _ in same}) for (_, ranks), same in met.items() if len(same) > 1]
+    findings = []
+    for same in grouped(averaged, lambda item: item[1][min(item[1])].place).values():
+        finding = _same_batches(same) or next(filter(None, (_overlap(each) for _, each in same)), None)
+        findings += [finding] if finding else []
+    return [*findings, *_repeated_orders(epochs)]
+
+
+def _loader(seen: Round | Epochs) -> str:
+    return f"`{seen.loader}`" if seen.loader else "the DataLoader"
+
+
+def _same_batches(syncs: Sequence[tuple[tuple[int, ...], _Averaged]]) -> Finding | None:
+    repeating: set[int] = set()
+    for group, same in grouped(syncs, lambda item: item[0]).items():
+        rounds = [each for _, each in same]
+        present = [rank for rank in group if all(rank in each for each in rounds)]
+        drawn = {rank: tuple(each[rank].batches for each in rounds) for rank in present}
+        for ranks in grouped(present, drawn.__getitem__).values():
+            seen = [each[ranks[0]] for each in rounds]
+            # A stream of constants is the same everywhere, however it is sharded.
+            varied = len({each.batches for each in seen}) > 1 or len(seen[0].order) == seen[0].size
+            if len(ranks) > 1 and len(rounds) > 1 and varied and all(_repeat(each, ranks, group) for each in rounds):
+                repeating.update(ranks)
+    if not repeating:
+        return None
+    first = next(each[min(repeating)] for _, each in syncs if min(repeating) in each)
+    message = (
+        f"{sentence(name_ranks(repeating))} drew the same batches from {_loader(first)}{at(first.place)}. "
+        "Their gradients are averaged, so they add nothing to each other."
+    )
+    if first.size is None:
+        hint = "Split the stream by rank in the data set's `__iter__`, as with `islice(items, rank, None, world_size)`."
+    elif first.sharding:
+        hint = "Give each rank's sampler its own `rank`: its place among the ranks that average gradients."
+    else:
+        hint = "Give the loader `sampler=DistributedSampler(dataset)`, or let your framework prepare it."
+    return Finding(
+        "repeated_data", "warning", tuple(sorted(repeating)), message, hint, "Ranks train on the same batches"
+    )
+
+
+def _repeat(averaged: _Averaged, ranks: Sequence[int], group: tuple[int, ...]) -> bool:
+    """Whether ranks that drew equal batches also did the same work on them, and did not split it."""
+    first, *others = (averaged[rank] for rank in ranks)
+    if None in first.batches or any(first.partners.issuperset((ranks[0], rank)) for rank in ranks[1:]):
+        return False
+    if not all(_begin_alike(each.order, first.order) and each.inputs == first.inputs for each in others):
+        return False
+    gradient = first.gradients[group]
+    if all(distance(each.gradients[group], gradient) < _SAME_GRADIENT * math.hypot(*gradient) for each in others):
+        return True
+    # Under dropout with each rank's own seed, equal inputs give different gradients.
+    return first.inputs is not None and any(each.dropout != first.dropout for each in others)
+
+
+def _begin_alike(one: Sequence[int], other: Sequence[int]) -> bool:
+    return all(mine == theirs for mine, theirs in zip(one, other, strict=False))
+
+
+def _overlap(averaged: _Averaged) -> Finding | None:
+    shardings = {rank: each.sharding for rank, each in averaged.items() if each.sharding}
+    if len(shardings) < 2 or len({(averaged[rank].size, each.parts) for rank, each in shardings.items()}) > 1:
+        return None
+    if len({each.part for each in shardings.values()}) < 2:
+        return None
+    if all(each.stock for each in shardings.values()):
+        overlapping = len({each.seed + each.epoch for each in shardings.values()}) > 1
+    else:
+        orders = {each.part: averaged[rank].order for rank, each in shardings.items()}
+        drawn = [index for order in orders.values() for index in set(order)]
+        padding = len(orders) - 1
+        overlapping = len({each.seed for each in shardings.values()}) > 1 and len(drawn) - len(set(drawn)) > padding
+    if not overlapping:
+        return None
+    first = averaged[min(shardings)]
+    seeds = {rank: str(each.seed) for rank, each in shardings.items()}
+    if len(set(seeds.values())) > 1:
+        differs, hint = f"`seed` is {by_rank(seeds)}", "Pass the sampler the same `seed` on every rank."
+    else:
+        differs = f"`epoch` is {by_rank({rank: str(each.epoch) for rank, each in shardings.items()})}"
+        hint = "Call `set_epoch` on every rank, with the same number."
+    message = (
+        f"In the sampler of {_loader(first)}{at(first.place)}, {differs}. Each rank takes its part of another "
+        "shuffle, so an epoch repeats some samples and leaves out others."
+    )
+    return Finding("repeated_data", "warning", tuple(sorted(shardings)), message, hint, "The ranks' shards overlap")
+
+
+def _repeated_orders(epochs: Sequence[tuple[int, Epochs]]) -> list[Finding]:
+    findings = []
+    repeating = [(rank, each) for rank, each in epochs if _repeats(each.passes)]
+    for same in grouped(repeating, lambda item: item[1].place).values():
+        first, ranks = same[0][1], tuple(sorted({rank for rank, _ in same}))
+        message = (
+            f"An epoch of {_loader(first)}{at(first.place)} had the same order as the one before, though it shuffles."
+        )
+        if first.has_set_epoch:
+            hint = f"Call `{first.sampler or 'sampler'}.set_epoch(epoch)` before each epoch, with a new number."
+        else:
+            hint = "Seed its generator once, and not again for each epoch."
+        findings.append(Finding("repeated_data", "warning", ranks, message, hint, "Every epoch has the same order"))
+    return findings
+
+
+def _repeats(passes: Sequence[Epoch]) -> bool:
+    """A short trial, or a warm-up before `set_epoch(0)`, may come before the first epoch. It cannot come twice."""
+    if not _is_same_epoch(passes[-2], passes[-1]):
+        return False
+    if passes[-2].finished and not passes[-1].announced:
+        return True
+    return len(passes) > 2 and _is_same_epoch(passes[-3], passes[-2]) and not _has_begun(passes)
+
+
+def _has_begun(passes: Sequence[Epoch]) -> bool:
+    """The last pass is the first for which `set_epoch` was called."""
+    return passes[-1].announced and not passes[-2].announced
+
+
+def _is_same_epoch(before: Epoch, after: Epoch) -> bool:
+    """Another optimizer means another run, which may want the same order."""
+    beyond_chance = 8 if after.number is None else 2
+    if min(len(before.order), len(after.order)) < beyond_chance or before.optimizers != after.optimizers:
+        return False
+    return before.number == after.number and _begin_alike(before.order, after.order)

@@ -1,0 +1,114 @@
+"""Parameters that should be copies of each other and are not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nbdist.diagnosis.training import drift_causes
+from nbdist.diagnosis.training.drift_causes import Cause, Moment
+from nbdist.diagnosis.training.phrases import at, distance, odd_ones
+from nbdist.records.outcome import Finding
+from nbdist.records.training import Bond, Copy, Weights
+from nbdist.records.words import grouped, name_ranks, quoted
+
+# Where each rank computes a gradient for itself, a GPU's rounding alone parts the copies a little.
+_SHARE_OF_MOVEMENT = 0.05
+_SHARE_OF_SIZE = 1e-3
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The parameters that differ between some ranks at one moment."""
+
+    names: tuple[str, ...]
+    ranks: tuple[int, ...]
+    odd: tuple[int, ...]
+    averaged: bool
+
+
+def explain(subjects: Iterable[Sequence[Moment]], ended: bool, ranks_live_on: bool) -> list[Finding]:
+    """Each subject is the moments of one optimizer or DDP model, oldest first."""
+    findings: dict[object, Finding] = {}
+    judged: set[int] = set()
+    # An optimizer's samples come first, since they know more than its model's.
+    for moments in sorted(subjects, key=lambda moments: next(iter(moments[0].values())).optimizer is None):
+        usable = [each for each in moments if _is_usable(each, ended, ranks_live_on)]
+        drift = _drift_at(usable[-1]) if usable else None
+        if drift is None or (last := usable[-1][drift.ranks[0]]).model_key in judged:
+            continue
+        shared = [{rank: each[rank] for rank in drift.ranks} for each in usable if each.keys() >= set(drift.ranks)]
+        cause = drift_causes.find(shared, drift.names)
+        only_at_end = last.optimizer and last.moment == "end" and not any(map(_drift_at, usable[:-1]))
+        if cause is None and only_at_end:
+            continue  # such as one rank swapping in averaged weights through `.data`, to save them
+        cause = cause or drift_causes.unknown(shared[-1])
+        if cause.may_be_local_sgd and (drift.averaged or (cause.deliberate and not ended)):
+            judged |= {last.model_key} if drift.averaged else set()
+            continue
+        judged.add(last.model_key)
+        findings.setdefault((last.place, cause.hint), _finding(drift, cause, last))
+    return list(findings.values())
+
+
+def _is_usable(moment: Moment, ended: bool, ranks_live_on: bool) -> bool:
+    samples = list(moment.values())
+    if len(samples) < 2 or (samples[0].moment == "end" and not ended):
+        return False
+    # When nothing can train on, an edit after the last step harms nothing.
+    return any(each.changed for each in samples) and (ranks_live_on or not any(each.edited for each in samples))
+
+
+def _drift_at(moment: Moment) -> Drift | None:
+    held = [(rank, copy) for rank in sorted(moment) for copy in moment[rank].copies]
+    sets = [dict(same) for same in grouped(held, lambda item: (item[1].name, item[1].peers, item[1].shard)).values()]
+    sets = [copies for copies in sets if len(copies) > 1]
+    has_local = any(_is_companion(copies) and not _began_equal(copies) for copies in sets)
+    optimizers = [each.optimizer for each in moment.values() if each.optimizer]
+    stepped_unlike = len({repr((each.settings, each.steps_in_cell)) for each in optimizers}) > 1
+    apart = [copies for copies in sets if _have_parted(copies, has_local, stepped_unlike)]
+    if not apart:
+        return None
+    ranks = tuple(apart[0])
+    same_ranks = [copies for copies in apart if tuple(copies) == ranks]
+    versions = {rank: tuple(copies[rank].checksum for copies in same_ranks) for rank in ranks}
+    names = tuple(copies[ranks[0]].name for copies in same_ranks)
+    return Drift(names, ranks, odd_ones(versions), all(copies[ranks[0]].averaged for copies in same_ranks))
+
+
+def _is_companion(copies: Mapping[int, Copy]) -> bool:
+    return any(each.bond is Bond.COMPANION for each in copies.values())
+
+
+def _began_equal(copies: Mapping[int, Copy]) -> bool:
+    return len({each.start and each.start.checksum for each in copies.values()}) == 1
+
+
+def _have_parted(copies: Mapping[int, Copy], has_local: bool, stepped_unlike: bool) -> bool:
+    first, *others = copies.values()
+    if all(each.checksum == first.checksum for each in others):
+        return False
+    # Beside weights that each rank has its own of, a bias of zeros is no evidence of a copy.
+    equal_by_chance = has_local and first.start is not None and first.start.constant
+    if _is_companion(copies) and (equal_by_chance or not _began_equal(copies)):
+        return False
+    if first.start is None or stepped_unlike:
+        return True
+    rounding = _SHARE_OF_MOVEMENT * distance(first.sketch, first.start.sketch)
+    if not _began_equal(copies):
+        rounding += _SHARE_OF_SIZE * math.hypot(*first.sketch)
+    return any(distance(each.sketch, first.sketch) > rounding for each in others)
+
+
+def _finding(drift: Drift, cause: Cause, sample: Weights) -> Finding:
+    verb = "differs" if len(drift.names) == 1 else "differ"
+    action = "stepped" if sample.optimizer else "wrapped"
+    where = f", in the model that is {action}{at(sample.place)}" if sample.place else ""
+    message = f"{quoted(drift.names)} {verb} between {name_ranks(drift.ranks)}{where}. {cause.reason}".rstrip()
+    state = " and the optimizer's state" if any(copy.state for copy in sample.copies) else ""
+    hint = (
+        cause.hint if cause.has_remedy else f"{cause.hint} To make them equal again, broadcast each parameter{state}."
+    )
+    model = f"`{sample.model}`" if sample.model else "a model"
+    return Finding("replica_drift", "warning", drift.odd, message, hint, f"The replicas of {model} have drifted apart")

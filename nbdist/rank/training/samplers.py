@@ -1,0 +1,50 @@
+"""What a DataLoader's sampler says about its order. Samplers share no interface, so this goes by their attributes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from nbdist.records.training import Sharding
+
+_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+def innermost(loader: Any) -> Any:
+    """Under the batch samplers, Accelerate's included."""
+    sampler = loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
+    for _ in range(4):
+        held = getattr(sampler, "__dict__", {})
+        inner = held.get("batch_sampler", held.get("sampler"))
+        if inner is None or "epoch" in held:
+            break
+        sampler = inner
+    return sampler
+
+
+def shuffles(sampler: Any) -> bool:
+    if isinstance(sampler, _RANDOM):
+        return True
+    return hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", None) is True
+
+
+def epoch_of(sampler: Any) -> int | None:
+    return _number(sampler, "epoch")
+
+
+def sharding_of(sampler: Any, size: int | None) -> Sharding | None:
+    """None also for a sampler that draws with replacement or repeats samples, whose shards overlap by design."""
+    part, parts = _number(sampler, "rank"), _number(sampler, "num_replicas") or _number(sampler, "world_size")
+    seed = _number(sampler, "seed")
+    if part is None or parts is None or seed is None or size is None or not shuffles(sampler):
+        return None
+    stock = type(sampler).__iter__ is DistributedSampler.__iter__
+    if not stock and any(hasattr(sampler, name) for name in ("weights", "replacement", "repetitions", "num_repeats")):
+        return None
+    return Sharding(part, parts, seed, epoch_of(sampler) or 0, stock)
+
+
+def _number(sampler: Any, name: str) -> int | None:
+    value = getattr(sampler, "__dict__", {}).get(name)
+    return int(value) if hasattr(value, "__index__") else None

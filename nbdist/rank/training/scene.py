@@ -1,0 +1,122 @@
+"""The models, optimizers and loaders that the running code can see, and what the user calls them."""
+
+from __future__ import annotations
+
+import bdb
+import inspect
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Sampler
+
+from nbdist.rank import stacks
+from nbdist.records.frames import Frame
+from nbdist.wire import sources
+
+_WANTED = (torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, DataLoader, Sampler)
+_NEVER_HOLDS_ONE = (type, types.ModuleType, types.FunctionType, torch.Tensor, str, int, float)
+_LONGEST_CONTAINER = 256
+_MOST_VALUES = 20_000
+_SHARE_THEIR_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+
+
+class Scene:
+    """One look at the variables. It holds them strongly, so it must not be kept."""
+
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        self._found: dict[int, tuple[str, Any]] = {}
+        self._budget = _MOST_VALUES
+        frames = _task_frames()
+        debugging = any(frame.f_code.co_filename == bdb.__file__ for frame in frames)
+        users = [frame for frame in frames if sources.is_users(frame.f_code.co_filename)]
+        scopes = list({id(each): each for each in (namespace, *(frame.f_globals for frame in users))}.values())
+        if not debugging:  # reading a frame's locals would undo what was assigned at the prompt
+            scopes += [_locals_of(frame) for frame in users]
+        for scope in scopes:
+            for name, value in list(scope.items()):
+                if type(name) is str and not name.startswith("_"):
+                    self._collect(name, value, depth=2)
+        for frame in () if debugging else frames:
+            if frame not in users and not sources.is_ours(frame.f_code.co_filename):
+                for value in _locals_of(frame).values():
+                    self._collect("", value, depth=0)
+
+    def name_of(self, value: object) -> str:
+        """The first variable to hold it, or nothing."""
+        return self._found.get(id(value), ("", None))[0]
+
+    def modules(self) -> list[torch.nn.Module]:
+        """In the order of their variables. One whose construction failed is left out."""
+        return [each for each in self._all(torch.nn.Module) if "_modules" in vars(each)]
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [each for each in self._all(torch.optim.Optimizer) if "param_groups" in vars(each)]
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        """Those that are in a variable of their own."""
+        return self._all(torch.nn.Parameter)
+
+    def label(self, value: object) -> str:
+        return self.name_of(value) or type(value).__name__
+
+    def _all(self, kind: type) -> list[Any]:
+        return [value for _, value in self._found.values() if issubclass(type(value), kind)]
+
+    def _collect(self, name: str, value: Any, depth: int) -> None:
+        kind = type(value)
+        if issubclass(kind, _WANTED):
+            known = self.name_of(value)
+            # `model` before `trainer.model`, but `experts[1]` before the loop variable `expert`.
+            if not known or (name.isidentifier() and "." in known):
+                self._found[id(value)] = name, value
+            return
+        self._budget -= 1
+        if not depth or self._budget < 0 or issubclass(kind, _NEVER_HOLDS_ONE):
+            return
+        if kind in (list, tuple, dict):
+            if len(value) <= _LONGEST_CONTAINER:
+                for key, item in list(value.items() if kind is dict else enumerate(value)):
+                    if type(key) in (str, int) and not issubclass(type(item), _NEVER_HOLDS_ONE):
+                        self._collect(f"{name}[{key!r}]", item, depth - 1)
+        elif kind.__dictoffset__:
+            for key, item in list(object.__getattribute__(value, "__dict__").items())[:_LONGEST_CONTAINER]:
+                self._collect(f"{name}.{key}", item, depth - 1)
+
+
+def users_line() -> Frame | None:
+    for frame in stacks.frames_from(sys._getframe(1)):
+        if sources.is_users(frame.f_code.co_filename):
+            return sources.frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return None
+
+
+def is_called_by(package: str) -> bool:
+    return any(str(frame.f_globals.get("__name__")).partition(".")[0] == package for frame in _task_frames())
+
+
+def _task_frames() -> list[types.FrameType]:
+    """Outermost first, without those that a forked rank has from the kernel."""
+    frames = []
+    for frame in stacks.frames_from(sys._getframe(2)):
+        if frame.f_code.co_name == sources.TASK_ENTRY:
+            break
+        frames.append(frame)
+    return frames[::-1]
+
+
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Before 3.13 the frame keeps the snapshot, so `del model` would free nothing, and shares it with `locals()`.
+    if not _SHARE_THEIR_LOCALS.isdisjoint(code.co_names):
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    snapshot.clear()
+    return variables

@@ -1,0 +1,94 @@
+"""The DDP models of this rank: which parameters each keeps equal, and a sample of them at a cell's end."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbdist.rank.frameworks import ddp
+from nbdist.rank.training import fingerprints, scene
+from nbdist.rank.training.traffic import Traffic
+from nbdist.records.frames import Frame
+from nbdist.records.signatures import digest_of
+from nbdist.records.training import Bond, Copy, Weights
+
+_ALWAYS_COMPARED = 1_000_000  # elements; a larger model is compared only after a cell that may have changed it
+
+
+@dataclass(eq=False)
+class Wrapper:
+    """What outlives a DDP model for long enough to describe it."""
+
+    model: weakref.ref[Any]
+    key: int
+    ranks: tuple[int, ...]
+    place: Frame | None
+    trainable: dict[int, bool]  # by each parameter's id, at the time of wrapping
+    name: str = ""
+    stepped: bool = False
+    after_failure: bool = False
+    marks: list[tuple[int, int, int]] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)
+
+    def bond_of(self, parameter: Any) -> Bond:
+        if id(parameter) not in self.trainable:
+            return Bond.ADDED
+        return Bond.THAWED if parameter.requires_grad and not self.trainable[id(parameter)] else Bond.DDP
+
+
+class Wrappers:
+    """Kept by id, since the collector clears weak references before it runs a model's finaliser."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Wrapper] = {}
+        self._built: Counter[tuple[int, str]] = Counter()
+
+    def add(self, model: Any, cell: int) -> None:
+        if id(model) in self._known and self._known[id(model)].model() is model:
+            return
+        group_name, ranks = ddp.group_of(model)
+        self._built[cell, group_name] += 1
+        key = digest_of(cell, group_name, ranks, self._built[cell, group_name])
+        trainable = {id(each): each.requires_grad for _, each in ddp.parameters(model)}
+        self._known[id(model)] = Wrapper(weakref.ref(model), key, ranks, scene.users_line(), trainable)
+
+    def remove(self, model: Any) -> Wrapper | None:
+        return self._known.pop(id(model), None)
+
+    def living(self) -> list[tuple[Wrapper, Any]]:
+        """Oldest first."""
+        pairs = [(wrapper, wrapper.model()) for wrapper in list(self._known.values())]
+        return [(wrapper, model) for wrapper, model in pairs if model is not None]
+
+
+def sample(wrapper: Wrapper, model: Any, traffic: Traffic, surely_read: bool, edited: bool) -> Weights | None:
+    if ddp.lets_replicas_differ(model):
+        return None
+    readable = ((name, each, fingerprints.local(each)) for name, each in ddp.parameters(model))
+    parameters = [(name, each, values) for name, each, values in readable if values is not None]
+    marks = [(fingerprints.writes_to(each), values.data_ptr(), id(each.grad)) for _, each, values in parameters]
+    before = wrapper.checksums
+    if surely_read or marks != wrapper.marks or sum(values.numel() for *_, values in parameters) <= _ALWAYS_COMPARED:
+        wrapper.marks = marks
+        wrapper.checksums = {name: fingerprints.checksum(values) for name, _, values in parameters}
+    trained = sum(values.numel() for _, each, values in parameters if each.requires_grad)
+    copies = tuple(
+        Copy(name, wrapper.bond_of(each), wrapper.ranks, (), wrapper.checksums[name], traffic.combines(values, trained))
+        for name, each, values in parameters
+        if name in wrapper.checksums
+    )
+    after_failure, wrapper.after_failure = wrapper.after_failure, False
+    return Weights(
+        wrapper.key,
+        wrapper.key,
+        "end",
+        wrapper.name or type(model.module).__name__,
+        wrapper.place,
+        copies,
+        edited=edited,
+        changed=before != wrapper.checksums,
+        after_failure=after_failure,
+        synced=traffic.syncs > 0,
+    )

@@ -22,6 +22,7 @@ class BeginRun(Request[None]):
     """Fix the random state, take dropout out, and follow what runs from now on."""
 
     rounding: int | None = None  # a seed with which to round differently
+    threads: int | None = None  # as the ranks had, since the number decides the order of sums
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ class _Verification:
     def __init__(self, code: CellCode | FunctionCode, settings: Options, console: Console, folder: str) -> None:
         self._code, self._settings, self._console, self._folder = code, settings, console, folder
         self._size = settings.num_processes or 2
+        self._threads = placement.plan(settings).threads
         self._alone = dataclasses.replace(settings, num_processes=1, log_dir=None, check_training=False)
 
     def report(self, rtol: float | None) -> Report:
@@ -154,7 +155,7 @@ class _Verification:
     @contextlib.contextmanager
     def _run(self, name: str, settings: Options, rounding: int | None = None) -> Iterator[tuple[Coordinator, Report]]:
         with self._code.start(settings, Relay(self._console, quiet=name != "ranks")) as world:
-            report = self._code.run(world, BeginRun(rounding))
+            report = self._code.run(world, BeginRun(rounding, self._threads))
             absences = _ask(world, SaveRun(self._folder, name, self._code.expressions))
             # A value that some ranks hold, as after a gather, is compared on those.
             everywhere = set.intersection(*({each.name for each in absent} for absent in absences))

@@ -210,9 +210,9 @@ def _value(case: Case) -> Pattern:
 
 def _combined(case: Case) -> str:
     """How the ranks' values would make the reference's, if at all."""
-    if case.within_tolerance(case.first.mean_error):
-        return "mean"
-    return "sum" if case.within_tolerance(case.first.sum_error) else ""
+    if case.within_tolerance(case.first.sum_error):
+        return "sum"
+    return "mean" if case.within_tolerance(case.first.mean_error) else ""
 
 
 def _is_near(case: Case, factor: float, target: float) -> bool:

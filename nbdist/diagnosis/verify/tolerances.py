@@ -10,6 +10,7 @@ from nbdist.records.verification import INCOMPARABLE, Comparison, Difference, St
 from nbdist.records.words import grouped
 
 _MARGIN = 3.0
+_OTHER_DRAW = 0.05  # weights or data that differ this much at the start were drawn anew
 _TOO_LOOSE = 0.3  # a value that rounding moves this far says nothing
 
 
@@ -26,6 +27,8 @@ class Tolerances:
         for each in seen:
             by_step = self._moved.setdefault((each.name, each.stage, each.training), {})
             by_step[each.step] = max(by_step.get(each.step, 0.0), each.error)
+        given = (each for each in seen if each.stage in ("start", "input") and each.step == 1)
+        self.is_repeatable = all(each.error < _OTHER_DRAW for each in given)
         # A few reruns tell little about one small tensor, so it borrows from the others of its kind.
         kinds = grouped((each for each in seen if each.stage != "final value"), lambda each: (each.stage, each.step))
         self._usual = {kind: statistics.median(each.error for each in same) for kind, same in kinds.items()}

@@ -35,12 +35,12 @@ def judge(
         findings = [_mismatch(comparison, tolerances, failed, parted, size)]
         errors = [(failed[0].error, failed[0])]
     else:
-        findings = _caveats(comparison, loose, is_all=not errors)
+        findings = _caveats(comparison, tolerances, loose)
     error, worst = max(errors or [(loose[0].error, loose[0])], key=lambda pair: pair[0])
     summary = f"Compared {quoted(names)} on {size} ranks and on one: {_counted(comparison)}."
-    if not failed and errors:
+    if not failed and errors and not _are_most(loose, comparison):
         summary = f"{size} ranks compute what one does. {summary} {_largest(error, worst, tolerances)}"
-        summary += _coverage(comparison, means, size)
+        summary += _coverage(comparison, means, loose, size)
     step, layers = _layers(comparison, tolerances, parted)
     where = (parted[0].step, parted[0].name) if parted else (0, "")
     account = Verification(
@@ -92,21 +92,17 @@ def _described(difference: Difference, tolerances: Tolerances) -> str:
     return f"{name} has a relative error of {_number(worst.error)} on {ranks}, where {allowed} is allowed."
 
 
-def _caveats(comparison: Comparison, loose: list[Difference], is_all: bool) -> list[Finding]:
+def _caveats(comparison: Comparison, tolerances: Tolerances, loose: list[Difference]) -> list[Finding]:
     findings = []
-    if loose:
-        many = is_all or len(loose) > len(comparison.values) / 2
-        findings.append(
-            Finding(
-                "unverified",
-                "warning" if many else "info",
-                (),
-                f"{quoted((each.name for each in loose), 4)} changed so much when the run on one rank was repeated "
-                "with other rounding that a comparison says nothing.",
-                "Verify fewer steps, or in float32, and seed every generator that the code makes itself.",
-                "Nothing could be verified" if is_all else "Some values could not be verified",
-            )
-        )
+    unsure = quoted((each.name for each in loose), 4)
+    if loose and not tolerances.is_repeatable:
+        message = f"Two runs on one rank began with different weights or data, so {unsure} cannot be compared."
+        hint = "Seed every generator that the code makes itself, such as `numpy.random.default_rng(0)`."
+        findings.append(Finding("unverified", "warning", (), message, hint, "The code does not repeat itself"))
+    elif _are_most(loose, comparison):
+        message = f"Other rounding changed {unsure} so much, on one rank, that agreement says little."
+        hint = "That is expected of a value that is zero on paper. Otherwise verify fewer steps, or in float32."
+        findings.append(Finding("unverified", "info", (), message, hint, "Rounding could hide a difference"))
     if odd := [each.name for each in comparison.values if not each.is_finite]:
         message = f"Both runs have NaN in {quoted(odd, 4)}. Only the other elements were compared."
         findings.append(Finding("unverified", "warning", (), message, "Fix that first.", "Both runs gave NaN"))
@@ -114,6 +110,10 @@ def _caveats(comparison: Comparison, loose: list[Difference], is_all: bool) -> l
         message = f"{sentence(quoted(comparison.skipped, 4))}: only tensors, numbers, text and modules are compared."
         findings.append(Finding("unverified", "info", (), message, title="Some values were left out"))
     return findings
+
+
+def _are_most(some: list[Difference], comparison: Comparison) -> bool:
+    return sum(each.size for each in some) > sum(each.size for each in comparison.values if each.error) / 2
 
 
 def _counted(comparison: Comparison) -> str:
@@ -129,11 +129,13 @@ def _largest(error: float, worst: Difference, tolerances: Tolerances) -> str:
     return f"The largest relative error is {_number(error)}, in `{worst.name}`, where {allowed} {limit}."
 
 
-def _coverage(comparison: Comparison, means: list[Difference], size: int) -> str:
+def _coverage(comparison: Comparison, means: list[Difference], loose: list[Difference], size: int) -> str:
     """What a pass rests on, where that is less than every rank having the value."""
     told = ""
     if means:
         told += f" Each rank has its own {quoted((each.name for each in means), 3)}, so their mean was compared."
+    if loose:
+        told += f" Rounding alone moves {quoted((each.name for each in loose), 3)} too far to tell."
     partial = [each.name for each in comparison.values if sum(len(copy.ranks) for copy in each.copies) < size]
     if partial:
         told += f" Only some ranks hold {quoted(partial, 3)}."

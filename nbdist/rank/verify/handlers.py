@@ -35,8 +35,8 @@ _running: _Running  # a rank serves one run, and then ends
 
 def handle(rank: Rank, request: BeginRun | CallAndKeep | SaveRun | CompareRuns) -> Any:
     match request:
-        case BeginRun(rounding):
-            return _begin(rank, rounding)
+        case BeginRun(rounding, threads):
+            return _begin(rank, rounding, threads)
         case CallAndKeep(parcel):
             return _call(rank, parcel)
         case SaveRun():
@@ -45,8 +45,10 @@ def handle(rank: Rank, request: BeginRun | CallAndKeep | SaveRun | CompareRuns) 
             return _compare(request)
 
 
-def _begin(rank: Rank, rounding: int | None) -> None:
+def _begin(rank: Rank, rounding: int | None, threads: int | None) -> None:
     global _running
+    if threads:
+        torch.set_num_threads(threads)
     _running = _Running(Tracer(rank.device), None if rounding is None else OtherRounding(rounding))
     conditions.establish(rank.device)
     _running.tracer.install()

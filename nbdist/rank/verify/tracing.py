@@ -41,6 +41,7 @@ class Tracer:
         self._samples: dict[tuple[_Owner, Stage, int, bool], Sample] = {}
         self._roots: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._weights: dict[_Owner, Sample] = {}  # as the last step left them
+        self._finished: dict[Label, int] = {}  # the order in which modules first returned
         self._step, self._depth, self._following = 1, 0, True
         self._stepped: set[int] = set()  # the optimizers that have stepped in this step
         self._has_optimizer = self._computed_gradients = False
@@ -125,6 +126,7 @@ class Tracer:
                 if self._random_state is not None:
                     self.run.random_forward |= not torch.equal(self._random_state, self._read_random_state())
             if inner is module:
+                self._finished.setdefault(self.labels.of(module), len(self._finished))
                 self._add_fingerprint(module, "output", output, training)
 
     def _add_fingerprint(self, module: nn.Module, stage: Stage, value: Any, training: bool) -> None:
@@ -206,7 +208,11 @@ class Tracer:
 
     def _all_weights(self) -> list[Weight]:
         found = {self._owner(weight): weight for root in list(self._roots) for _, weight in models.weights(root)}
-        return list(found.values())
+        # In the order of the forward pass. A layer that is used without being called stays beside its neighbour.
+        places, place = {}, 0
+        for owner in found:
+            places[owner] = place = self._finished.get(owner[0], place)
+        return [found[owner] for owner in sorted(found, key=places.__getitem__)]
 
     def _owner(self, weight: Weight) -> _Owner:
         return self.labels.of(weight.module), f".{weight.attribute}"

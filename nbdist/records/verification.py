@@ -74,6 +74,7 @@ class Comparison:
     skipped: tuple[str, ...] = ()  # parts of the named values that are of no comparable type
     padding: int = 0  # samples that a DistributedSampler repeated, or dropped if negative
     trained: bool = False
+    in_half_precision: bool = False  # any part of either run
     random_forward: bool = False  # a forward pass drew random numbers, dropout aside
     same_learning_rates: bool = True
     clipped_by_shard: tuple[int, ...] = ()  # steps in which a shard's gradient had the norm of the reference's whole

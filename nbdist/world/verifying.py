@@ -126,7 +126,7 @@ class _Verification:
             cause = dataclasses.replace(failure.findings[0], title=f"On one rank: {failure.findings[0].title}")
             findings = (cause, *failure.findings[1:])
             return dataclasses.replace(failure, findings=findings, aftermath=_ONE_RANK.format(size=self._size))
-        tolerances = self._measure_rounding(comparison) if rtol is None else Tolerances([], rtol)
+        tolerances = self._measure_rounding(comparison) if rtol is None else Tolerances(comparison, [], rtol)
         found, account = verdict.judge(comparison, tolerances, self._code.expressions or (RESULT,), self._size)
         return dataclasses.replace(
             report,
@@ -139,7 +139,7 @@ class _Verification:
     def _measure_rounding(self, comparison: Comparison) -> Tolerances:
         """Runs the reference again only while that could change the answer."""
         reruns: list[Comparison] = []
-        tolerances = Tolerances(reruns)
+        tolerances = Tolerances(comparison, reruns)
         while len(reruns) < _MOST_RERUNS and (failed := parting.failures(comparison, tolerances)):
             if reruns and parting.is_beyond_doubt(failed, tolerances):
                 break
@@ -148,8 +148,8 @@ class _Verification:
                     reruns.append(self._compare(world, "rerun", 1))
             except (DistributedError, UsageError):  # such as an assertion that two floats are equal
                 logger.warning("the reference failed under other rounding", exc_info=True)
-                return Tolerances(reruns, unmeasurable=True)
-            tolerances = Tolerances(reruns)
+                return Tolerances(comparison, reruns, unmeasurable=True)
+            tolerances = Tolerances(comparison, reruns)
         return tolerances
 
     @contextlib.contextmanager

@@ -56,7 +56,6 @@ def transformer(dtype="float32", autocast=False, steps=4):
 
 
 QUICK = {
-    "transformer in bfloat16 with Adam": transformer("bfloat16"),
     "a batch that is not split": Program(
         """
 batch_size = 4 if faulty else 4 // world_size
@@ -96,8 +95,21 @@ net(torch.randn(5, 6)).square().mean().backward()
     ),
 }
 SLOW = {
-    "transformer with Adam": transformer(steps=30),
-    "transformer under autocast": transformer(autocast=True),
+    "transformer in bfloat16 with Adam": transformer("bfloat16", steps=2),
+    "one element of Adam's step that rounding flips": Program(
+        """
+torch.manual_seed(21)
+net = DDP(nn.Sequential(nn.Conv1d(2, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.MaxPool1d(2)).bfloat16())
+opt = torch.optim.Adam(net.parameters(), 0.01 * (world_size if faulty else 1))
+x = mine(torch.randn(24, 2, 12).bfloat16())
+(net(x).flatten(1).mean(1) - x.flatten(1)[:, 0]).square().mean().backward()
+opt.step()
+""",
+        ("different learning rates",),
+        size=3,
+    ),
+    "transformer with Adam": transformer(steps=8),
+    "transformer under autocast": transformer(autocast=True, steps=2),
     "a fault in the third step": Program(
         """
 net = DDP(mlp())

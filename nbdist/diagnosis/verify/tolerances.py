@@ -10,6 +10,8 @@ from nbdist.records.verification import INCOMPARABLE, Comparison, Difference, St
 from nbdist.records.words import grouped
 
 _MARGIN = 3.0
+# In half precision, rounding may flip one ReLU, or the sign of one element of Adam's step, and no rerun the same one.
+_ROOM_FOR_RARE_FLIPS = 4.0
 _OTHER_DRAW = 0.05  # weights or data that differ this much at the start were drawn anew
 _TOO_LOOSE = 0.3  # a value that rounding moves this far says nothing
 
@@ -20,7 +22,9 @@ class Tolerances:
     `rtol` replaces them. With `unmeasurable`, a rerun failed, and a loose bound for the number format stands in.
     """
 
-    def __init__(self, reruns: Sequence[Comparison], rtol: float | None = None, unmeasurable: bool = False) -> None:
+    def __init__(
+        self, judged: Comparison, reruns: Sequence[Comparison], rtol: float | None = None, unmeasurable: bool = False
+    ) -> None:
         self.rtol, self._unmeasurable = rtol, unmeasurable
         self._moved: dict[tuple[str, Stage, bool], dict[int, float]] = {}
         seen = [each for rerun in reruns for each in (*rerun.values, *rerun.trace)]
@@ -32,6 +36,7 @@ class Tolerances:
         # A few reruns tell little about one small tensor, so it borrows from the others of its kind.
         kinds = grouped((each for each in seen if each.stage != "final value"), lambda each: (each.stage, each.step))
         self._usual = {kind: statistics.median(each.error for each in same) for kind, same in kinds.items()}
+        self._room = _ROOM_FOR_RARE_FLIPS if judged.in_half_precision and self._steps_agree(judged) else 1.0
 
     def of(self, difference: Difference) -> float:
         if self.rtol is not None:
@@ -41,10 +46,19 @@ class Tolerances:
         moved = max(own, self._usual.get((difference.stage, difference.step), 0.0))
         floor = math.sqrt(difference.floor) if self._unmeasurable else difference.floor
         margin = _MARGIN * (1 + 4 / max(difference.size, 1))  # the error of few elements varies more
-        return min(max(floor, margin * moved), INCOMPARABLE)
+        room = self._room if difference.stage in ("final weight", "final gradient") else 1.0
+        return min(room * max(floor, margin * moved), INCOMPARABLE)
 
     def exceeded_by(self, difference: Difference) -> bool:
         return difference.error > self.of(difference)
 
     def is_too_loose_for(self, difference: Difference) -> bool:
         return self.rtol is None and difference.error > difference.floor and self.of(difference) > _TOO_LOOSE
+
+    def _steps_agree(self, judged: Comparison) -> bool:
+        """A flip comes with an update, and touches few layers at first. A bug shows before one, or in most layers."""
+        if any(self.exceeded_by(each) for each in judged.trace if each.step == 1 and each.stage != "update"):
+            return False
+        stages = grouped(judged.trace, lambda each: (each.stage, each.step)).values()
+        is_broad = any(sum(map(self.exceeded_by, same)) > len(same) / 2 for same in stages)
+        return not is_broad and any(each.stage == "update" for each in judged.trace)

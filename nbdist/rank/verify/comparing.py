@@ -35,6 +35,7 @@ def compare(ranks: Sequence[Run], reference: Run) -> Comparison:
         skipped=tuple(dict.fromkeys(name for run in (reference, *ranks) for name in run.skipped)),
         padding=next((run.padding for run in ranks if run.padding), 0),
         trained=reference.trained,
+        in_half_precision=precision > torch.finfo(torch.float32).eps,
         random_forward=reference.random_forward,
         same_learning_rates=all(run.learning_rates == reference.learning_rates for run in ranks),
         clipped_by_shard=tuple(step for step in reference.gradient_norms if _clipped_by_shard(ranks, reference, step)),

@@ -1,0 +1,105 @@
+"""How near right programs come to `verify`'s tolerance, and the memory that a verification takes.
+
+python benchmarks/verification.py [rounding|memory]
+"""
+
+import itertools
+import resource
+import sys
+import threading
+
+import psutil
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import nbdist
+
+MODELS = {
+    "mlp": lambda: (nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)), (8,)),
+    "conv": lambda: (nn.Sequential(nn.Conv1d(2, 8, 3), nn.GroupNorm(2, 8), nn.ReLU(), nn.MaxPool1d(2)), (2, 12)),
+    "attention": lambda: (
+        nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.Linear(8, 1)),
+        (5, 8),
+    ),
+}
+OPTIMIZERS = {"SGD": lambda p: torch.optim.SGD(p, 0.05, momentum=0.9), "Adam": lambda p: torch.optim.Adam(p, 0.01)}
+
+
+def train(model, optimizer, dtype, steps, seed):
+    torch.manual_seed(seed)
+    net, shape = MODELS[model]()
+    net = DistributedDataParallel(net.to(dtype))
+    opt, losses = OPTIMIZERS[optimizer](net.parameters()), []
+    for _ in range(steps):
+        x = torch.randn(24, *shape).to(dtype).chunk(dist.get_world_size())[dist.get_rank()]
+        opt.zero_grad()
+        loss = (net(x).flatten(1).mean(1) - x.flatten(1)[:, 0]).square().mean()
+        loss.backward()
+        opt.step()
+        losses.append(loss.item())
+    return net, losses
+
+
+def rounding():
+    settings = itertools.product(MODELS, OPTIMIZERS, (torch.float32, torch.bfloat16), (1, 5, 25))
+    alarms = 0
+    for seed, setting in enumerate(settings):
+        try:
+            report = nbdist.verify(train, (*setting, seed), num_processes=2 + seed % 2)
+        except nbdist.DistributedError as error:
+            report, alarms = error.report, alarms + 1
+            print(report)
+        account = report.verification
+        print(
+            *setting,
+            f"error {account.largest_error:.1e} of {account.tolerance:.1e}",
+            [f.title for f in report.findings],
+        )
+    print(f"{alarms} false alarms in {seed + 1} programs")
+
+
+def wide():
+    net = DistributedDataParallel(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12))))
+    opt = torch.optim.SGD(net.parameters(), 0.1)
+    net(torch.randn(4, 2048).chunk(dist.get_world_size())[dist.get_rank()]).square().mean().backward()
+    opt.step()
+    return net
+
+
+def peak(run):
+    """The most private memory that any one rank held, sampled every 10 ms."""
+    most, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.01):
+            for child in psutil.Process().children():
+                try:
+                    memory = child.memory_info()
+                except psutil.NoSuchProcess:
+                    continue
+                most[0] = max(most[0], memory.rss - memory.shared)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    run()
+    done.set()
+    watcher.join()
+    return most[0]
+
+
+def memory():
+    model = 12 * 2048 * 2049 * 4
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    plain = peak(lambda: nbdist.launch(lambda: wide() and None, num_processes=2))
+    verified = peak(lambda: nbdist.verify(wide, num_processes=2))
+    kernel = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+    print(f"Added, in copies of a {model / 1e6:.0f} MB model: {(verified - plain) / model:.2f} on a rank,", end=" ")
+    print(f"{kernel / model:.2f} in the kernel")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("rounding", "memory"):
+        {"rounding": rounding, "memory": memory}[name]()

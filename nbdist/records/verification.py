@@ -92,12 +92,12 @@ class LayerError:
 class Verification:
     """A report's account of a comparison. Field names are keys of the saved format."""
 
-    names: tuple[str, ...]
-    values: int  # tensors and other leaves
-    largest_error: float
-    largest_in: str
-    tolerance: float  # for that value
     summary: str
+    names: tuple[str, ...] = ()
+    values: int = 0  # tensors and other leaves
+    largest_error: float = 0.0
+    largest_in: str = ""
+    tolerance: float = 0.0  # for that value
     step: int = 0  # where the runs first part, or 0
     module: str = ""  # the module or parameter at which they do
     layers: tuple[LayerError, ...] = ()

@@ -44,7 +44,7 @@ def judge(
     step, layers = _layers(comparison, tolerances, parted)
     where = (parted[0].step, parted[0].name) if parted else (0, "")
     account = Verification(
-        names, len(comparison.values), error, worst.name, tolerances.of(worst), summary, *where, layers, step
+        summary, names, len(comparison.values), error, worst.name, tolerances.of(worst), *where, layers, step
     )
     return findings, account
 

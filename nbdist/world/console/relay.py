@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbdist.records.messages import Displayed
+from nbdist.records.output import Lines, OpenBar
+from nbdist.records.verification import Verification
+from nbdist.records.words import duration
 from nbdist.report import Report
 from nbdist.world.console.terminal import Console
-from nbdist.world.console.transcript import Lines, Progress
 
 if TYPE_CHECKING:
     from nbdist.world.supervise.cell_job import CellJob
@@ -26,17 +28,16 @@ class Relay(Console):
         if self._output:
             self._output.write(output)
 
-    def progress(self, update: Progress) -> None:
-        if self._output:
-            self._output.progress(update)
+    def redraw(self, bars: Sequence[OpenBar], ended: bool) -> None:
+        self._target.redraw(bars if self._output else (), ended)
 
     def display(self, ranks: Sequence[int], shown: Displayed) -> None:
         if self._output:
             self._output.display(ranks, shown)
 
-    def clear(self, wait: bool) -> None:
+    def clear(self, rank: int, wait: bool) -> None:
         if self._output:
-            self._output.clear(wait)
+            self._output.clear(rank, wait)
 
     def notice(self, text: str) -> None:
         if self._output:
@@ -55,7 +56,9 @@ class Relay(Console):
         if report.status == "interrupted":
             self._target.finish(report)
         elif report.status == "ok":
-            self._target.finish(dataclasses.replace(report, findings=()))
+            ranks = "one rank" if report.world_size == 1 else f"{report.world_size} ranks"
+            so_far = Verification(f"A run on {ranks} took {duration(report.seconds)}.")
+            self._target.finish(dataclasses.replace(report, findings=(), verification=so_far))
 
     def shorten(self, error: BaseException, report: Report) -> BaseException:
         return self._target.shorten(error, report)

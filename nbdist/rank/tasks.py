@@ -17,8 +17,10 @@ from nbdist.rank.branches import installing, rewriting
 from nbdist.rank.execution import prompts, variables
 from nbdist.rank.frameworks import ddp
 from nbdist.rank.gate.agreement import Released
+from nbdist.rank.probes import editions
 from nbdist.rank.runtime import Rank
 from nbdist.records.messages import Checks, Done, Task
+from nbdist.records.requests import RunCell
 from nbdist.records.summary import Summary
 
 
@@ -45,6 +47,8 @@ def wind_down(rank: Rank) -> None:
 def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     if task.cell and rank.failure is not None:
         _let_go_of_failure(rank)
+    if isinstance(task.request, RunCell) and task.request.cell.autoreload:
+        editions.follow_edits(rank.ledger)
     rank.output.repair()
     rank.default_group.restore()
     rank.groups.begin_cell()
@@ -54,6 +58,7 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     rank.interceptor.checks = checks
     started = time.monotonic()
     done = run_task(rank, task)
+    editions.read_files(rank.ledger)
     rank.default_group.restore()
     replicas: tuple[Any, ...] = ()
     if done.state == "ok" and checks.collectives and task.cell:

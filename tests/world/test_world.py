@@ -9,7 +9,7 @@ import nbdist
 
 SCRIPT = """
 import threading, torch, nbdist
-from nbdist.world.console import Console
+from nbdist.world.console.terminal import Console
 offset = 10
 def shifted(x, by=0):
     return torch.distributed.get_rank() + x + by + offset

@@ -16,17 +16,21 @@ def group_of(call: Call) -> str:
 
 
 def doing(call: Call) -> str:
-    """`barrier`, `send to rank 1`, or a hidden call's purpose."""
+    """`barrier`, `send to rank 1`, a library's call with the function behind it, or a hidden call's purpose."""
     if call.purpose:
         return call.purpose
+    return f"{_operation(call)} inside `{call.caller}`" if call.caller else _operation(call)
+
+
+def _operation(call: Call) -> str:
     if call.primitive == "new_group":
         return f"new_group([{', '.join(map(str, call.group))}])"
     if not call.is_point_to_point:
         return call.op if call.group_name == "0" else f"{call.op} on ranks {rank_ranges(call.group)}"
     peer = "any rank" if call.peer is None else f"rank {call.peer}"
-    return f"{call.op} {'to' if call.primitive == 'send' else 'from'} {peer}" + (
-        f" (tag {call.tag})" if call.tag else ""
-    )
+    direction = "to" if call.primitive == "send" else "from"
+    tag = f" (tag {call.tag})" if call.tag else ""
+    return f"{call.op} {direction} {peer}{tag}"
 
 
 def sides(calls: Sequence[Call], value: Callable[[Call], str], one: str, many: str) -> str:
@@ -43,13 +47,17 @@ def minority(calls: Sequence[Call], value: Callable[[Call], Hashable]) -> tuple[
     return tuple(sorted(call.rank for group in groups[0 if tied else 1 :] for call in group))
 
 
+def waits_for_a_loader(stack: Stack) -> bool:
+    return any(frame.file.endswith("data/dataloader.py") and frame.function == "_get_data" for frame in stack)
+
+
 def whereabouts(stack: Stack) -> str:
     """`at Cell In[2], line 4: ...`, with what it was doing in a library."""
     user = innermost_user_frame(stack)
     place = f"at {user.file}, line {user.line}: `{user.source}`" if user else "outside the user's code"
     if not stack or stack[-1].user:
         return place if stack else "at an unknown line"
-    if any(frame.file.endswith("data/dataloader.py") and frame.function == "_get_data" for frame in stack):
+    if waits_for_a_loader(stack):
         return f"waiting for a DataLoader worker {place}"
     library = list(itertools.takewhile(lambda frame: not frame.user, reversed(stack)))
     public = (frame for frame in library if frame.function[:1].isalpha() and not frame.file.endswith("/_ops.py"))

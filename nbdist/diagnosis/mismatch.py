@@ -10,6 +10,7 @@ from nbdist.records.outcome import Finding
 from nbdist.records.words import name_ranks, sentence, shapes_text
 
 NEW_GROUP_HINT = "Every rank must make every new_group call, in the same order, even for groups that it is not in."
+_SAME_ORDER = "The ranks are out of step. Every member of a group must make the same collectives in the same order."
 
 
 def explain(calls: Sequence[Call], absent: Sequence[int] = ()) -> Finding:
@@ -26,11 +27,22 @@ def explain(calls: Sequence[Call], absent: Sequence[int] = ()) -> Finding:
     else:
         operation = "send and receive" if first.is_point_to_point else first.op
         title = f"{sentence(kind.replace('_', ' '))} in {operation} ({place})"
-    if kind != "op_mismatch" and _differ(calls, lambda call: call.origin):
-        message = f"{sentence(sides(calls, doing, 'is in', 'are in'))}. {message}"
+    if kind != "op_mismatch" and serve_other_purposes(calls):
+        who = sentence(sides(calls, doing, "is in", "are in"))
+        message = f"{who}. These calls serve different purposes. {message}"
+        hint = _SAME_ORDER
+    elif kind != "op_mismatch" and first.caller and not first.purpose:
+        message = f"{message} The call is made inside `{first.caller}`."
     if absent:
         message += f" {sentence(name_ranks(absent))} had not arrived yet."
     return Finding(kind, "error", ranks, message, hint, title, tuple(calls))
+
+
+def serve_other_purposes(calls: Sequence[Call]) -> bool:
+    """Whether libraries made these calls for different ends, so that making them equal would cure nothing."""
+    if calls[0].is_point_to_point:
+        return False
+    return _differ(calls, lambda call: (call.origin, call.purpose or call.caller))
 
 
 Verdict = tuple[str, tuple[int, ...], str, str]
@@ -47,8 +59,7 @@ def _operations(calls: Sequence[Call]) -> Verdict | None:
     if calls[0].is_point_to_point or not _differ(calls, operation):
         return None
     message = sentence(sides(calls, doing, "is in", "are in")) + "."
-    hint = "Every member of a group must make the same collectives in the same order."
-    return "op_mismatch", minority(calls, operation), message, hint
+    return "op_mismatch", minority(calls, operation), message, _SAME_ORDER
 
 
 def _new_groups(calls: Sequence[Call]) -> Verdict | None:
@@ -99,15 +110,14 @@ def _how_shapes_differ(calls: Sequence[Call]) -> str:
     if _differ(calls, lambda call: len(call.shapes[0])):
         return ": the number of dimensions differs."
     dims = [str(d) for d, sizes in enumerate(zip(*(c.shapes[0] for c in calls), strict=True)) if len(set(sizes)) > 1]
-    return f": they differ in dimension{'s' * (len(dims) > 1)} {', '.join(dims)}." if dims else "."
+    noun = "dimension" if len(dims) == 1 else "dimensions"
+    return f": they differ in {noun} {', '.join(dims)}." if dims else "."
 
 
 def _shape_rule(calls: Sequence[Call]) -> str:
     first = calls[0]
     if first.is_point_to_point:
         return "Receive into a tensor of the sender's shape. Send the shape first, or use send_object_list."
-    if _differ(calls, lambda call: call.origin) or (first.origin and _differ(calls, lambda call: call.purpose)):
-        return "These calls serve different purposes, so the ranks are out of step."
     if first.origin == "ddp.setup":
         return "Build the same model on every rank before wrapping it."
     ragged = _differ(calls, lambda call: call.shapes) and not _differ(calls, lambda call: list(map(len, call.shapes)))
@@ -135,9 +145,9 @@ def _flaws(calls: Sequence[Call]) -> Verdict | None:
     flaw, ranks = flawed[0].flaw, tuple(call.rank for call in flawed)
     same = [call.rank for call in flawed if call.flaw == flaw]
     message = f"{'Rank ' + str(same[0]) if len(same) == 1 else 'Each of ' + name_ranks(same)} {flaw}."
-    if "dtypes" in flaw:
+    if flawed[0].flaw_kind == "dtype":
         return "dtype_mismatch", ranks, message, "Give the output the dtype of the input."
-    if "split" in flaw:
+    if flawed[0].flaw_kind == "split":
         return "argument_mismatch", ranks, message, "Give one split for each rank, adding up to the tensor's rows."
     return "shape_mismatch", ranks, message, f"{calls[0].op} needs one part of the right size for each rank."
 

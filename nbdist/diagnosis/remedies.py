@@ -6,37 +6,97 @@ from collections.abc import Mapping, Sequence
 
 from nbdist.records.branches import Parting
 from nbdist.records.calls import Call
+from nbdist.records.checkpointing import Checkpointing
+from nbdist.records.evidence import Evidence
 from nbdist.records.words import grouped, name_ranks, quoted
 
 _SHARDED = ("fsdp.", "zero.", "dtensor")
+_NOT_REENTRANT = (
+    "Pass use_reentrant=False to checkpoint (Transformers: gradient_checkpointing_kwargs={'use_reentrant': False})."
+)
 
 
-def for_unused_parameters(unused: Mapping[int, tuple[str, ...]]) -> str:
+def for_unused_parameters(unused: Mapping[int, tuple[str, ...]], cut_off: bool = False) -> str:
+    """`cut_off`: by a reentrant checkpoint, for which DDP's own advice would only hide that a block never trains."""
     cases = grouped((rank for rank, names in unused.items() if names), unused.__getitem__)
     told = [f"On {name_ranks(ranks)}, {quoted(names)} got no gradient." for names, ranks in cases.items()]
     cure = "Pass find_unused_parameters=True to DDP, or let every parameter reach the loss in every step."
+    if cut_off:
+        cure = f"A reentrant checkpoint gives its block no gradients when no input needs one. {_NOT_REENTRANT}"
     return " ".join([*told[:3], cure]) if told else ""
 
 
-def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None) -> str:
-    origins = {call.origin for call in calls}
-    saving = [call for call in calls if call.purpose.endswith(("during save", "during state_dict"))]
-    if saving and len(saving) < len(saving[0].group):
+def for_unused_parameters_in(evidence: Mapping[int, Evidence]) -> str:
+    unused = {rank: each.unused_parameters for rank, each in evidence.items()}
+    return for_unused_parameters(unused, any(each.checkpointing.cut_off for each in evidence.values()))
+
+
+def for_marking_twice(checkpointing: Checkpointing) -> str:
+    """For DDP's "Expected to mark a variable ready only once"."""
+    what = quoted(checkpointing.marked_twice) or "a parameter"
+    if checkpointing.reentrant:
+        return (
+            f"Reentrant checkpointing runs a backward pass that DDP cannot foresee, so {what} was marked ready "
+            f"twice. {_NOT_REENTRANT}"
+        )
+    return (
+        f"DDP was told twice in one step that {what} is ready. Use it only inside the model's forward, "
+        "and call backward once for each forward."
+    )
+
+
+def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None, background: Sequence[Call] = ()) -> str:
+    """`background` has the calls that were made on another thread than the user's own."""
+    aside = [call for call in calls if call in background]
+    if aside and len(aside) < len(calls) and parting is None:
+        return _for_sharing_a_group(aside)
+    saving = [call for call in calls if call.activity in ("save", "state_dict")]
+    steered = parting is not None and parting.kind in ("jump", "loop", "flag") and parting.name != "return"
+    # Where a loop or a flag has parted the ranks, the others may be on their way to the same save.
+    if saving and len(saving) < len(saving[0].group) and not steered:
         sharded = "a sharded model " if any(call.origin.startswith(_SHARDED) for call in saving) else ""
         return (
             f"Saving {sharded}here is a collective, and only {name_ranks(call.rank for call in saving)} entered it. "
             "Call it on every rank, and guard only the writing of the file."
         )
-    if parting is None:
-        return ""
+    logging = [call for call in calls if call.origin == "key" and call.purpose]
+    if logging and len(logging) < len(logging[0].group) and (parting is None or parting.kind in ("arm", "function")):
+        return (
+            f"The ranks are out of step: with sync_dist=True, logging {quoted(logging[0].identity)} is a collective. "
+            "Log it on every rank, or leave sync_dist out and pass rank_zero_only=True."
+        )
+    return _for_parting(parting, {call.origin for call in calls}) if parting else ""
+
+
+def _for_sharing_a_group(aside: Sequence[Call]) -> str:
+    if any(call.activity == "save" for call in aside):
+        return (
+            "async_save makes its collectives on a background thread, so on a group that training uses too, the "
+            "ranks are out of step. Give it its own: process_group=dist.new_group(backend='gloo'), on every rank."
+        )
+    return (
+        "Two threads share this group, so each rank makes their calls in an order of its own. "
+        "Give the background thread its own group from dist.new_group()."
+    )
+
+
+def _for_parting(parting: Parting, origins: set[str]) -> str:
+    if parting.kind == "filter":
+        return (
+            "Every rank must put the same items into this call, with zeros for any that it lacks, such as a gradient."
+        )
+    if parting.kind == "flag":
+        return (
+            f"Give `{parting.name}` the same value on every rank: all_reduce or broadcast it. A barrier shares nothing."
+        )
     if parting.kind == "decision":
         return f"Make every rank decide `{parting.condition}` alike: broadcast or all_reduce what it depends on."
-    if parting.kind == "arm":
-        if "ddp.buffers" in origins or "ddp.buckets" in origins:
+    if parting.kind in ("arm", "function"):
+        if origins & {"ddp.buffers", "ddp.buckets"} and (parting.kind == "arm" or parting.condition):
             return "DDP's forward is a collective. To evaluate on some ranks only, call `model.module(x)`."
         if "metric" in origins:
             return "Call compute() on every rank, or build the metric with sync_on_compute=False."
-        return f"Move the collective out of `{parting.condition}`, or make every rank take that branch."
+        return _for_a_guard(parting)
     if parting.kind == "jump" and not parting.source.startswith("break"):
         return "Agree on the skip: all_reduce a flag with ReduceOp.MAX, and let every rank skip when any must."
     if parting.kind == "loop" and origins & {"ddp.gradients", "ddp.buffers", "ddp.hook"}:
@@ -46,3 +106,12 @@ def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None) -> s
     return (
         "Run the loop equally often on every rank: even out the batches, or all_reduce a flag to decide when all stop."
     )
+
+
+def _for_a_guard(parting: Parting) -> str:
+    if parting.kind == "arm":
+        return f"Move the collective out of `{parting.condition}`, or make every rank take that branch."
+    cure = f"Move the collective out of `{parting.name}`, or run that function on every rank."
+    if parting.condition:
+        return cure
+    return f"{cure} If the others were still on their way to it, give all ranks as many steps."

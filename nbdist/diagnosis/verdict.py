@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.diagnosis import divergence, mismatch, remedies, waits
-from nbdist.diagnosis.describe import doing, whereabouts
+from nbdist.diagnosis import causes, mismatch, remedies, waits
+from nbdist.diagnosis.describe import doing, waits_for_a_loader, whereabouts
 from nbdist.records.calls import Call, Wait
 from nbdist.records.evidence import Evidence
 from nbdist.records.frames import Raised, innermost_user_frame
@@ -16,6 +16,7 @@ from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Cause, Status
 from nbdist.records.words import duration, grouped, name_ranks, sentence
 
+_MOST_PLACES = 8
 _FAULT_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS")
 
 
@@ -39,16 +40,12 @@ def explain(failure: Failure) -> list[Finding]:
         rank: _with_explained_calls(status, failure.evidence.get(rank)) for rank, status in failure.statuses.items()
     }
     blocked = waits.one_per_rank([wait for status in statuses.values() for wait in status.waits if wait.blocking])
-    unused = remedies.for_unused_parameters({rank: each.unused_parameters for rank, each in failure.evidence.items()})
-    own_faults = [*_crashes(failure, blocked), *_exceptions(failure, blocked, unused)]
+    own_faults = [*_crashes(failure, blocked), *_exceptions(failure, blocked)]
     refused = waits.refused_calls(statuses)
     if failure.cause in ("crash", "exception") or not (root := _stall(failure, statuses, blocked, refused)):
         return [*own_faults, *([_refusal(refused)] if refused and not waits.absent_from(refused) else [])]
-    parted = divergence.explain(failure.evidence, root.calls, len(failure.ranks)) if _out_of_step(root) else None
-    if _out_of_step(root) and not _has_own_remedy(root):
-        hint = unused or remedies.for_falling_out_of_step(root.calls, parted.lines[0] if parted else None)
-        root = dataclasses.replace(root, hint=hint or root.hint)
-    return [root, *([parted] if parted else []), *own_faults]
+    background = [wait.call for status in statuses.values() for wait in status.waits if not wait.main]
+    return [*causes.trace_back(root, failure.evidence, len(failure.ranks), background), *own_faults]
 
 
 def _with_explained_calls(status: Status, evidence: Evidence | None) -> Status:
@@ -73,30 +70,24 @@ def _refusal(refused: Sequence[Wait]) -> Finding:
     return mismatch.explain([wait.call for wait in refused], sorted(waits.absent_from(refused)))
 
 
-def _out_of_step(root: Finding) -> bool:
-    if root.kind in ("shape_mismatch", "dtype_mismatch", "argument_mismatch"):
-        # Calls on different lines are usual for a root or a sender, and say nothing there.
-        apart = len({call.stack for call in root.calls}) > 1
-        rooted = root.calls[0].root is not None or root.calls[0].is_point_to_point
-        hidden = len({call.origin for call in root.calls}) > 1
-        return hidden or (apart and not rooted) or root.calls[0].primitive == "new_group"
-    return root.kind not in ("interrupt", "timeout")  # there, a lower count is only lag
-
-
-def _has_own_remedy(root: Finding) -> bool:
-    return any(call.primitive == "new_group" or call.is_point_to_point for call in root.calls)
-
-
 def _crashes(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
     findings = []
     dead = [failure.ranks[rank] for rank in failure.crashed]
-    for (death, place), same in grouped(dead, lambda each: (each.death, whereabouts(each.stack))).items():
+    for (_, place), same in grouped(dead, lambda each: (each.death, whereabouts(each.stack))).items():
         ranks = tuple(sorted(each.rank for each in same))
-        headline = sentence(f"{name_ranks(ranks)} {death if len(ranks) == 1 else death.replace('was ', 'were ', 1)}")
+        headline = _death_of(ranks, same[0])
         hint = _crash_hint(same[0])
         calls = tuple(wait.call for wait in blocked)
         findings.append(Finding("crash", "error", ranks, f"{headline}, last seen {place}.", hint, headline, calls))
     return findings
+
+
+def _death_of(ranks: Sequence[int], dead: RankOutcome) -> str:
+    if dead.signal:
+        return sentence(f"{name_ranks(ranks, 'was', 'were')} killed by {dead.signal}")
+    if len(ranks) > 1 and dead.lost:
+        return f"Each of {name_ranks(ranks)} {dead.death}"
+    return sentence(f"{name_ranks(ranks)} {dead.death}")
 
 
 def _crash_hint(dead: RankOutcome) -> str:
@@ -111,7 +102,7 @@ def _crash_hint(dead: RankOutcome) -> str:
     return "Something told the process to end: a scheduler's time limit, a `kill` command, or the code itself."
 
 
-def _exceptions(failure: Failure, blocked: Sequence[Wait], unused: str) -> list[Finding]:
+def _exceptions(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
     raised = [(rank, error) for rank in failure.raised if (error := failure.ranks[rank].exception)]
     findings: list[Finding] = []
     for same in grouped(raised, lambda item: item[1].likeness()).values():
@@ -120,7 +111,7 @@ def _exceptions(failure: Failure, blocked: Sequence[Wait], unused: str) -> list[
         calls = [wait.call for wait in blocked if wait.call.rank not in failure.raised] or [
             call for rank in ranks for call in _call_behind(error, failure.evidence.get(rank))
         ]
-        hint = unused if "did not receive grad" in error.message and unused else _exception_hint(error, failure.setting)
+        hint = _ddp_hint(error, failure.evidence, ranks[0]) or _exception_hint(error, failure.setting)
         message = f"{headline}: {error.message.strip()}" if error.message else headline
         title = message.partition("\n")[0]
         title = title if len(title) <= 160 else title[:159] + "…"
@@ -135,6 +126,14 @@ def _call_behind(error: Raised, evidence: Evidence | None) -> list[Call]:
     frame = innermost_user_frame(error.frames)
     last = evidence.recent[-1:] if evidence and frame else ()
     return [call for call in last if frame and (call.file, call.line) == (frame.file, frame.line)]
+
+
+def _ddp_hint(error: Raised, evidence: Mapping[int, Evidence], rank: int) -> str:
+    if "did not receive grad" in error.message:
+        return remedies.for_unused_parameters_in(evidence)
+    if "Expected to mark a variable ready only once" in error.message and rank in evidence:
+        return remedies.for_marking_twice(evidence[rank].checkpointing)
+    return ""
 
 
 def _exception_hint(error: Raised, setting: Setting) -> str:
@@ -165,7 +164,9 @@ def _cut_short(failure: Failure, blocked: Sequence[Wait]) -> Finding:
     busy = [rank for rank in activity if rank not in waiting and rank not in failure.gone]
     groups = sorted(grouped(activity, activity.__getitem__).items(), key=lambda item: item[1][0] not in busy)
     lines = [sentence(f"{name_ranks(ranks, 'was', 'were')} {what}.") for what, ranks in groups]
-    message = "\n".join(lines[:8] + [f"And {len(lines) - 8} more places."] * (len(lines) > 8))
+    if len(lines) > _MOST_PLACES:
+        lines[_MOST_PLACES:] = [f"And {len(lines) - _MOST_PLACES} more places."]
+    message = "\n".join(lines)
     awaited = {peer for wait in waiting.values() for peer in wait.missing}
     ranks = tuple([rank for rank in busy if rank in awaited] or busy or sorted(awaited))
     calls, edges = tuple(wait.call for wait in waiting.values()), waits.edges_of(list(waiting.values()))
@@ -178,6 +179,6 @@ def _cut_short(failure: Failure, blocked: Sequence[Wait]) -> Finding:
         if any(wait.limit == failure.limit for wait in waiting.values()):
             flag = "the `timeout=` of the call or its group, or set --collective-timeout"
     hint = f"If the work is only slow, raise {flag}."
-    if "DataLoader worker" in message:
+    if any(waits_for_a_loader(failure.ranks[rank].stack) for rank in busy):
         hint += " To see where the worker is stuck, run with num_workers=0."
     return Finding("timeout", "error", ranks, message, hint, title, calls, edges=edges)

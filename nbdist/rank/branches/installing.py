@@ -1,30 +1,41 @@
-"""Gives branch counters to the user's functions that were compiled without them: in plain cells and in modules."""
+"""Compiles the user's code with branch counters, and gives them to functions from plain cells and modules."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import dis
 import linecache
 import sys
 import types
-import weakref
+import warnings
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
-from nbdist.rank.branches.rewriting import add_counters, handed_to_compilers, has_counters
+from nbdist.log import logged
+from nbdist.rank.branches import counters, readers
+from nbdist.rank.branches.rewriting import add_counters
 from nbdist.records.words import grouped
-from nbdist.wire import sources
+from nbdist.wire import originals, sources
 from nbdist.wire.namespace import names
 
 _CALL_VARIANTS = ("LOAD_ATTR", "LOAD_METHOD", "PUSH_NULL", "EXTENDED_ARG")
+_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LARGEST_FILE = 5000  # lines
 _MOST_MODULES = 200
 
 _seen_modules: set[str] = set()
-_seen_functions: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()
 _spared: set[str] = set()  # names of functions that were handed to a compiler
+
+
+def compile_counted(tree: ast.Module, filename: str, flags: int = 0) -> types.CodeType:
+    """Compile a cell or script, which changes `tree`. Code that is too deep to take counters runs without."""
+    plain: types.CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
+    counted = _with_counters(tree, filename, flags)
+    if counted is None:
+        return plain
+    originals.pair(counted, plain)
+    return counted
 
 
 def count_in_existing(values: Iterable[Any]) -> None:
@@ -37,38 +48,30 @@ def count_in_existing(values: Iterable[Any]) -> None:
         local = [module for module, file in files if isinstance(file, str) and sources.is_users(file)]
         values += [value for module in local[:_MOST_MODULES] for value in list(vars(module).values())]
     for filename, functions in grouped(_unseen_functions(values), lambda f: f.__code__.co_filename).items():
-        plain, counted = _compile(filename, False), _compile(filename, True)
-        for function in functions:
-            code, place = function.__code__, _place(function.__code__)
-            # They differ when the file has changed since its import, or another tool rewrote the function.
-            if place in counted and _essence(plain[place]) == _essence(code):
-                function.__code__ = counted[place]
+        with logged("giving counters to a file's functions"):
+            _swap_code(filename, functions)
 
 
 def count_in_imports(wanted: bool) -> None:
     """A cell or script may import its training loop and run it at once."""
-    _finder.allowance = _MOST_MODULES * wanted
+    _finder.allowance = _MOST_MODULES if wanted else 0
     if wanted and _finder not in sys.meta_path and PathFinder in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _finder)
 
 
 def spare_from_compilers(tree: ast.Module, namespace: dict[str, Any]) -> None:
     """Keep counters out of functions that this code hands to Numba or the like."""
-    handed = handed_to_compilers(tree)
+    handed = readers.handed_to_compilers(tree)
     if not handed:
         return
     _spared.update(handed)
-    for function in [*map(namespace.get, handed), *(each for each in _seen_functions if each.__name__ in handed)]:
-        if type(function) is types.FunctionType:
-            code = function.__code__
-            if has_counters(code):
-                function.__code__ = _compile(code.co_filename, False).get(_place(code), code)
-            _seen_functions.add(function)
+    for function in [*map(namespace.get, handed), *(each for each in readers.settled if each.__name__ in handed)]:
+        readers.restore(function)
 
 
 class _CountingLoader(SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError, ImportError):  # the import will say
+        with logged("reading a module before its import"):  # which will raise the error again
             spare_from_compilers(ast.parse(self.get_source(self.name) or ""), {})
         super().exec_module(module)
         count_in_existing(vars(module).values())
@@ -94,9 +97,9 @@ def _unseen_functions(values: list[Any]) -> Iterator[types.FunctionType]:
             continue
         for function in names.functions_in(value):
             code = function.__code__
-            if function not in _seen_functions and sources.is_users(code.co_filename):
-                _seen_functions.add(function)
-                if not has_counters(code) and function.__name__ not in _spared:
+            if function not in readers.settled and sources.is_users(code.co_filename):
+                readers.settled.add(function)
+                if not _has_counters(code) and function.__name__ not in _spared:
                     yield function
 
 
@@ -106,24 +109,36 @@ def _is_users_class(cls: type) -> bool:
     return home == "__main__" or (isinstance(file, str) and sources.is_users(file))
 
 
-def _place(code: types.CodeType) -> tuple[str, int]:
-    return code.co_name, code.co_firstlineno
+def _has_counters(code: types.CodeType) -> bool:
+    return counters.TAKEN in code.co_names or originals.of(code) is not code
 
 
-def _compile(filename: str, counted: bool) -> dict[tuple[str, int], types.CodeType]:
+def _with_counters(tree: ast.Module, filename: str, flags: int) -> types.CodeType | None:
+    readers.adapt()
+    counted = None
+    with logged("adding branch counters"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # compiling the plain code has given them
+        add_counters(tree, filename)
+        counted = compile(tree, filename, "exec", flags, dont_inherit=True)
+    return counted
+
+
+def _swap_code(filename: str, functions: list[types.FunctionType]) -> None:
     lines = linecache.getlines(filename)
-    found: dict[tuple[str, int], types.CodeType] = {}
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        tree = ast.parse("".join(lines) if len(lines) <= _LARGEST_FILE else "")
-        if counted:
-            add_counters(tree, filename)
-        pending = [compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
-        while pending:
-            code = pending.pop()
-            pending += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-            if code.co_name != "<lambda>":  # several may share a line, and none has a branch
-                found[_place(code)] = code
-    return found
+    if len(lines) > _LARGEST_FILE:
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse("".join(lines))
+        plain = originals.by_place(compile(tree, filename, "exec", _AWAIT, dont_inherit=True))
+    module = _with_counters(tree, filename, _AWAIT)
+    counted = originals.by_place(module) if module else {}
+    for function in functions:
+        code, place = function.__code__, originals.place_of(function.__code__)
+        # They differ when the file has changed since its import, or another tool rewrote the function.
+        if place in counted and counted[place] != plain[place] and _essence(plain[place]) == _essence(code):
+            originals.pair(counted[place], code)
+            function.__code__ = counted[place]
 
 
 def _essence(code: types.CodeType) -> tuple[Any, ...]:

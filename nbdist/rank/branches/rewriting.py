@@ -3,161 +3,166 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import copy
 import dataclasses
-import re
-import types
-import zlib
-from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
-import torch
+from nbdist.rank.branches import counters, expressions, readers
+from nbdist.rank.branches.bearing import FUNCTIONS, Bearing, Reach, collected_by, name_of, names_in, span_of
+from nbdist.rank.branches.scope import Scope
+from nbdist.records.branches import Span
 
-from nbdist.records.branches import Branch, Span
-from nbdist.wire import sources
-
-# The guard keeps torch.compile from recompiling on every count. The handler lets a function still run
-# after it has been pickled to a process without these two builtins.
-_COUNTER = """
-try:
-    if not __nbdist_compiling__():
-        __nbdist_taken__[{key}] += 1
-except NameError:
-    pass
-"""
 _JUMPS = (ast.Continue, ast.Break, ast.Return)
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_COMPILER = re.compile(r"jit|vectorize|stencil|cfunc|kernel")  # Numba and its kind read bytecode
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+# These let every caller through.
+_OPEN_DECORATORS = frozenset(
+    {"staticmethod", "classmethod", "property", "setter", "override", "wraps", "contextmanager", "cache", "lru_cache"}
+    | {"no_grad", "enable_grad", "inference_mode", "autocast", "compile"}
+)
 
-taken: defaultdict[int, int] = defaultdict(int)
-known: dict[int, Branch] = {}
 
-vars(builtins).update(__nbdist_taken__=taken, __nbdist_compiling__=torch.compiler.is_dynamo_compiling)
+taken, known = counters._taken, counters._known  # until their readers call `counters`
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What surrounds a statement."""
+
+    scope: Scope
+    rounds: int | None = None  # the key of the innermost loop, or else of the function
+    loop: ast.For | ast.AsyncFor | ast.While | None = None
+    shared: frozenset[str] = frozenset()  # the names that the function declares global or nonlocal
+    quiet_function: bool = False  # it calls nothing that could communicate
+    quiet_loop: bool = False
+
+
+@dataclass(frozen=True)
+class _Arm:
+    body: list[ast.stmt]
+    header: int
+    skips: Span | None = None
+    is_else: bool = False
 
 
 def add_counters(tree: ast.Module, filename: str) -> None:
-    _Counters(filename, handed_to_compilers(tree)).visit_block(tree.body, None, None)
-
-
-def has_counters(code: types.CodeType) -> bool:
-    return "__nbdist_taken__" in code.co_names
-
-
-def handed_to_compilers(tree: ast.Module) -> set[str]:
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
-    named = (call for call in calls if isinstance(call.args[0], (ast.Name, ast.Attribute)))
-    return {ast.unparse(c.args[0]).rpartition(".")[2] for c in named if _COMPILER.search(ast.unparse(c.func))}
-
-
-def _span(nodes: list[Any]) -> Span:
-    return nodes[0].lineno, nodes[-1].end_lineno or nodes[-1].lineno
-
-
-def _makes_a_call(node: ast.AST) -> bool:
-    return any(isinstance(each, ast.Call) for each in ast.walk(node))
-
-
-def _as_if(node: ast.stmt) -> ast.If | None:
-    """`x = f() if c else y`, or `c and f()`, as the `if` statement that does the same."""
-    if not isinstance(node, (ast.Expr, ast.Assign, ast.Return)):
-        return None
-
-    def arm(value: ast.expr) -> list[ast.stmt]:
-        statement = copy.copy(node)
-        statement.value = value
-        return [statement]
-
-    value = node.value
-    if isinstance(value, ast.IfExp) and (_makes_a_call(value.body) or _makes_a_call(value.orelse)):
-        return ast.copy_location(ast.If(value.test, arm(value.body), arm(value.orelse)), node)
-    if isinstance(node, ast.Expr) and isinstance(value, ast.BoolOp):
-        *guards, last = value.values
-        test = guards[0] if len(guards) == 1 else ast.BoolOp(value.op, guards)
-        test = ast.UnaryOp(ast.Not(), test) if isinstance(value.op, ast.Or) else test
-        return ast.fix_missing_locations(ast.copy_location(ast.If(test, arm(last), []), node))
-    return None
+    scope = Scope(filename, filename + ast.dump(tree))
+    _Counters(tree).visit_block(tree.body, _Place(scope))
+    scope.publish()
 
 
 class _Counters:
-    def __init__(self, filename: str, spared: set[str]) -> None:
-        self._filename, self._spared = filename, spared
+    def __init__(self, tree: ast.Module) -> None:
+        self._bearing, self._spared = Bearing(tree), readers.handed_to_compilers(tree)
 
-    def visit_block(self, block: list[ast.stmt], loop: tuple[int, Span] | None, function: Span | None) -> None:
-        for index, node in enumerate(list(block)):
-            if isinstance(node, _FUNCTIONS):
-                decorators = " ".join(map(ast.unparse, node.decorator_list))
-                if node.name not in self._spared and not _COMPILER.search(decorators):
-                    self.visit_block(node.body, None, _span([node]))
-            elif isinstance(node, ast.ClassDef):
-                methods: list[ast.stmt] = [each for each in node.body if isinstance(each, (*_FUNCTIONS, ast.ClassDef))]
-                self.visit_block(methods, None, None)
-            elif isinstance(node, (ast.For, ast.AsyncFor, ast.While)):
-                key = self._key(node, "loop")
-                known[key] = self._branch(node.lineno, "loop", _span([node]), loop=loop[0] if loop else None)
-                self.visit_block(node.body, (key, _span([node])), function)
-                self.visit_block(node.orelse, loop, function)
-                self._count(node.body, key, node.lineno)
-            elif choice := _as_if(node):
-                block[index] = choice
-                self._visit_choice(choice, loop)
+    def visit_block(self, block: list[ast.stmt], place: _Place) -> None:
+        for node in list(block):
+            if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+                self._visit_definition(node, place.scope.filename, place.scope.name)
+                continue
+            if isinstance(node, _LOOPS):
+                self._visit_loop(node, place)
             else:
-                self._visit_arms(node, loop, function)
+                self._visit_arms(node, place)
+            expressions.Choices(place.scope, self._bearing, node).rewrite()
+            if place.scope.span or place.loop:
+                expressions.count_flag(place.scope, node, place.shared, in_hot_loop=place.quiet_loop)
 
-    def _visit_choice(self, node: Any, loop: tuple[int, Span] | None) -> None:
-        condition = f"if {ast.unparse(node.test)}"
-        for body, label in ((node.body, condition), (node.orelse, f"else of {condition}")):
-            if body and _makes_a_call(value := body[0].value):
-                key = self._key(value, "choice")
-                more: dict[str, Any] = {"whole": _span([node]), "loop": loop and loop[0], "condition": label[:300]}
-                branch = self._branch(value.lineno, "choice", _span([value]), **more)
-                known[key] = dataclasses.replace(branch, source=ast.unparse(value)[:300])
-                self._count(body, key, node.test.lineno)
+    def _visit_definition(self, node: ast.stmt, filename: str, within: str) -> None:
+        if isinstance(node, ast.ClassDef):
+            for member in node.body:
+                self._visit_definition(member, filename, f"{within}.{node.name}")
+        elif isinstance(node, FUNCTIONS):
+            name = f"{within}.{node.name}"
+            if node.name not in self._spared and not any(map(readers.is_compiler, node.decorator_list)):
+                self._visit_function(node, Scope(filename, name + ast.dump(node), name, span_of(node)))
 
-    def _visit_arms(self, node: Any, loop: tuple[int, Span] | None, function: Span | None) -> None:
-        arms: list[tuple[list[ast.stmt], int, Span | None]] = []  # each with its header, and what it skips
+    def _visit_function(self, node: ast.FunctionDef | ast.AsyncFunctionDef, scope: Scope) -> None:
+        key, quiet = scope.new_key(), not self._bearing.may_communicate(*node.body)
+        declarations = (each for each in ast.walk(node) if isinstance(each, (ast.Global, ast.Nonlocal)))
+        shared = frozenset(name for each in declarations for name in each.names)
+        self.visit_block(node.body, _Place(scope, key, shared=shared, quiet_function=quiet))
+        if quiet and not scope.has_notes:
+            return
+        guards = (each for each in node.decorator_list if name_of(getattr(each, "func", each)) not in _OPEN_DECORATORS)
+        guard = next((f"@{ast.unparse(each)}" for each in guards), "")
+        scope.add(key, "function", node.lineno, span_of(node), name=node.name, condition=guard)
+        first = 0 if ast.get_docstring(node, clean=False) is None else 1
+        runs_first = next(each for each in node.body[first:] if not isinstance(each, (ast.Global, ast.Nonlocal)))
+        node.body.insert(first, scope.counter(key, runs_first.lineno, is_entry=True))
+        scope.publish()
+
+    def _visit_loop(self, node: ast.For | ast.AsyncFor | ast.While, place: _Place) -> None:
+        scope, test = place.scope, getattr(node, "test", None)
+        quiet = not self._bearing.may_communicate(*node.body, *filter(None, [test]))
+        filters = self._filters_in(node) if isinstance(node, ast.For) else {}
+        key = place.rounds if quiet else scope.new_key()
+        self.visit_block(node.body, dataclasses.replace(place, rounds=key, loop=node, quiet_loop=quiet))
+        self.visit_block(node.orelse, place)
+        for statement, (plain, reach) in filters.items():
+            statement.test = expressions.add_filter(scope, plain, reach, statement.test)
+        if key is not None and not quiet:
+            names = names_in(test) if test else frozenset()
+            scope.add(key, "loop", node.lineno, span_of(node), loop=place.rounds if place.loop else None, names=names)
+            node.body.insert(0, scope.counter(key, node.lineno))
+
+    def _filters_in(self, loop: ast.For) -> dict[ast.If, tuple[ast.expr, Reach]]:
+        """The tests that pick among a loop's items, with where the items go."""
+        items = names_in(loop.target)
+        tests = [each for each in loop.body if isinstance(each, ast.If) and items & names_in(each.test)]
+        if not tests or name_of(getattr(loop.iter, "func", loop.iter)) == "range":
+            return {}
+        collected = self._bearing.reach_of(collected_by(loop))
+        found = {}
+        for statement in tests:
+            skips_the_rest = isinstance(statement.body[-1], ast.Continue)
+            sent = self._bearing.collectives_in(loop if skips_the_rest else statement)
+            reach = Reach(collected.calls + sent, returned=collected.returned)
+            found[statement] = copy.deepcopy(statement.test), reach
+        return found
+
+    def _visit_arms(self, node: Any, place: _Place) -> None:
+        arms: list[_Arm] = []
         plain = [getattr(node, field, []) for field in ("body", "orelse", "finalbody")]
         if isinstance(node, ast.If):
             is_elif = len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If)
             plain = [node.orelse] if is_elif else []
-            arms = [(body, node.lineno, None) for body in (node.body, [] if is_elif else node.orelse) if body]
-        arms += [(each.body, each.lineno, _span(node.body)) for each in getattr(node, "handlers", [])]
-        arms += [(each.body, each.pattern.lineno, None) for each in getattr(node, "cases", [])]
+            arms = [_Arm(node.body, node.lineno)]
+            if node.orelse and not is_elif:
+                arms.append(_Arm(node.orelse, node.lineno, is_else=True))
+        for handler in getattr(node, "handlers", []):
+            arms.append(_Arm(handler.body, handler.lineno, span_of(node.body[0], node.body[-1])))
+        arms += [_Arm(case.body, case.pattern.lineno) for case in getattr(node, "cases", [])]
         for block in plain:
-            self.visit_block(block, loop, function)
-        for body, header, skips in arms:
-            last, key = body[-1], self._key(body[0], "arm")
-            jumps = isinstance(last, _JUMPS)
-            if jumps:
-                left = (function if isinstance(last, ast.Return) else loop and loop[1]) or _span([last])
-                whole_loop = loop and not isinstance(last, ast.Continue)
-                first = loop[1][0] if loop and whole_loop else last.lineno + 1
-                skips = (min(first, skips[0]) if skips else first, left[1])
-            negated = "else of " if body is getattr(node, "orelse", None) else ""
-            known[key] = self._branch(
-                (last if jumps else body[0]).lineno,
-                "jump" if jumps else "arm",
-                _span(body),
-                skips=skips,
-                whole=_span([node]),
-                loop=loop[0] if loop else None,
-                condition=negated + self._source(header),
-            )
-            self.visit_block(body, loop, function)
-            self._count(body, key, header)
+            self.visit_block(block, place)
+        for arm in arms:
+            leaves_function = isinstance(arm.body[-1], ast.Return)
+            is_counted = not place.quiet_function and (leaves_function or not place.quiet_loop)
+            key = self._add_arm(node, arm, place) if is_counted else None
+            self.visit_block(arm.body, place)
+            if key is not None:
+                arm.body.insert(0, place.scope.counter(key, arm.header))
 
-    def _key(self, node: ast.stmt | ast.expr, kind: str) -> int:
-        return zlib.crc32(f"{self._filename}:{node.lineno}:{node.col_offset}:{kind}".encode(errors="replace"))
-
-    def _source(self, line: int) -> str:
-        return sources.frame_at(self._filename, line, "").source
-
-    def _branch(self, line: int, kind: str, body: Span, **more: Any) -> Branch:
-        return Branch(sources.label(self._filename), line, self._source(line), kind, body, **more)
-
-    def _count(self, block: list[ast.stmt], key: int, header: int) -> None:
-        counter = ast.parse(_COUNTER.format(key=key)).body[0]
-        for node in ast.walk(counter):  # on the line that has just run, so that a debugger shows no extra stop
-            if "lineno" in node._attributes:
-                vars(node).update(lineno=header, end_lineno=header, col_offset=0, end_col_offset=0)
-        block.insert(0, counter)
+    def _add_arm(self, node: ast.stmt, arm: _Arm, place: _Place) -> int:
+        scope, last, skips = place.scope, arm.body[-1], arm.skips
+        jumps = isinstance(last, _JUMPS)
+        if jumps:
+            loop = span_of(place.loop) if place.loop else None
+            left = (scope.span if isinstance(last, ast.Return) else loop) or span_of(last)
+            first = loop[0] if loop and not isinstance(last, ast.Continue) else last.lineno + 1
+            skips = (min(first, skips[0]) if skips else first, left[1])
+        key = scope.new_key()
+        scope.add(
+            key,
+            "jump" if jumps else "arm",
+            (last if jumps else arm.body[0]).lineno,
+            span_of(arm.body[0], last),
+            skips=skips,
+            whole=span_of(node),
+            loop=place.rounds,
+            condition=("else of " if arm.is_else else "") + scope.source(arm.header),
+            name=type(last).__name__.lower() if jumps else "",
+            governs=self._bearing.blocks_under([each for each in arm.body if not isinstance(each, ast.With)]),
+            names=names_in(node.test) if isinstance(node, ast.If) else frozenset(),
+        )
+        return key

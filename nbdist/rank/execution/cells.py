@@ -11,8 +11,9 @@ import traceback
 import types
 from typing import Any
 
-from nbdist.rank.branches import installing, rewriting
+from nbdist.rank.branches import installing
 from nbdist.rank.execution import prompts, variables
+from nbdist.rank.probes import shards
 from nbdist.rank.runtime import Rank
 from nbdist.records.messages import Displayed
 from nbdist.records.parcels import Parcel, Source, Unsendable
@@ -55,7 +56,7 @@ def _display(rank: Rank, value: Any) -> Displayed | None:
 
 
 def expression(rank: Rank, cell: Cell) -> Parcel | Unsendable:
-    return variables.send_back(rank, _evaluate(rank, cell))
+    return variables.send_back(rank, shards.with_local_shards(_evaluate(rank, cell), rank.notice))
 
 
 def function(rank: Rank, parcel: Parcel | None) -> Parcel | Unsendable:
@@ -86,10 +87,12 @@ def _evaluate(rank: Rank, cell: Cell) -> Any:
         # Kept in the same frame as the rest, so that a debugger steps onto it like any other line.
         target = ast.copy_location(ast.Name(_LAST_VALUE, ast.Store()), last)
         tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | cell.flags
     if rank.interceptor.checks.branches:
         installing.count_in_existing(rank.namespace.values())
-        rewriting.add_counters(tree, cell.filename)
-    code = compile(tree, cell.filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | cell.flags, dont_inherit=True)
+        code = installing.compile_counted(tree, cell.filename, flags)
+    else:
+        code = compile(tree, cell.filename, "exec", flags, dont_inherit=True)
     variables.watch(rank)
     reached = float("inf")
     try:

@@ -13,10 +13,14 @@ from nbdist.records.words import grouped, listing, name_ranks, rank_ranges, shap
 
 # These say it all in their message; their calls are context.
 _WITHOUT_TABLE = ("exception", "crash", "timeout", "interrupt")
+_MOST_WAYS = 4
+_MOST_CALLERS = 3
 
 
 @dataclass(frozen=True)
 class CallRow:
+    """Ranks whose calls look alike."""
+
     ranks: tuple[int, ...]
     call: Call  # of the first of them
     cells: tuple[str, ...]
@@ -24,8 +28,18 @@ class CallRow:
 
 @dataclass(frozen=True)
 class Table:
+    """A finding's calls, side by side."""
+
     columns: tuple[str, ...]
     rows: tuple[CallRow, ...]
+
+
+@dataclass(frozen=True)
+class Callers:
+    """How some ranks came to their call."""
+
+    ranks: str
+    frames: Stack  # innermost first
 
 
 def call_table(finding: Finding) -> Table | None:
@@ -36,7 +50,7 @@ def call_table(finding: Finding) -> Table | None:
     columns = {
         "op": lambda call: call.op,
         "group": lambda call: "default" if call.group_name == "0" else rank_ranges(call.group),
-        "peer": lambda call: "" if not call.is_point_to_point else "any" if call.peer is None else str(call.peer),
+        "peer": _peer,
         "tag": lambda call: str(call.tag),
         "root": lambda call: "" if call.root is None else str(call.root),
         "reduce": lambda call: call.reduce_op or "",
@@ -69,8 +83,26 @@ def call_table(finding: Finding) -> Table | None:
     return Table(("rank", *values), tuple(rows))
 
 
+def _peer(call: Call) -> str:
+    if not call.is_point_to_point:
+        return ""
+    return "any" if call.peer is None else str(call.peer)
+
+
 def where(call: Call) -> str:
     return f"{call.file}, line {call.line}: {call.source}" if call.file else ""
+
+
+def callers(finding: Finding) -> list[Callers]:
+    """For calls that a helper holds: the user's lines that led to it, since the helper's own says little."""
+    if finding.kind in _WITHOUT_TABLE:
+        return []
+    ways = grouped((call for call in finding.calls if len(call.stack) > 1), lambda call: call.stack[-2::-1])
+    return [Callers(name_ranks(call.rank for call in same), _ends(way)) for way, same in ways.items()][:_MOST_WAYS]
+
+
+def _ends(way: Stack) -> Stack:
+    return way if len(way) <= _MOST_CALLERS else (*way[: _MOST_CALLERS - 1], way[-1])
 
 
 def tally(parting: Parting, ranks: Sequence[int]) -> str:

@@ -14,10 +14,14 @@ from nbdist.views.report import tables
 
 MOST_FINDINGS = 8
 MOST_ROWS = 16
+_LABELS = {"warning": "Warning: ", "info": "Note: "}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def render_text(report: Outcome) -> str:
+    verified = report.verification.summary if report.verification else ""
+    if verified and not report.findings:
+        return printable(verified)
     if not report.findings:
         ran = [each.rank for each in report.ranks if each.state not in ("idle", "dead")]
         calls = max((each.collectives for each in report.ranks), default=0)
@@ -29,7 +33,7 @@ def render_text(report: Outcome) -> str:
     parts = [_finding(finding, report) for finding in report.findings[:MOST_FINDINGS]]
     if len(report.findings) > MOST_FINDINGS:
         parts.append(f"And {len(report.findings) - MOST_FINDINGS} more findings in nbdist.last_report().findings.")
-    return printable("\n\n".join(filter(None, [*parts, report.aftermath])))
+    return printable("\n\n".join(filter(None, [*parts, verified, report.aftermath])))
 
 
 def printable(text: str) -> str:
@@ -44,7 +48,7 @@ def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
 
 
 def _finding(finding: Finding, report: Outcome) -> str:
-    label = {"warning": "Warning: ", "info": "Note: "}.get(finding.severity, "") * (finding.kind != "divergent_path")
+    label = "" if finding.kind == "divergent_path" else _LABELS.get(finding.severity, "")
     blocks = [label + (finding.title or finding.kind)]
     blamed = next((each for each in report.ranks if each.rank in finding.ranks[:1]), None)
     closing = [finding.message, finding.hint]
@@ -63,8 +67,18 @@ def _finding(finding: Finding, report: Outcome) -> str:
         return "\n".join([blocks[0], finding.message, *(["Also unequal:", *others] if others else [])])
     elif table := tables.call_table(finding):
         shown = columns([table.columns, *(row.cells for row in table.rows[:MOST_ROWS])])
-        blocks.append(shown + f"\n  and {len(table.rows) - MOST_ROWS} more rows" * (len(table.rows) > MOST_ROWS))
+        more = f"\n  and {len(table.rows) - MOST_ROWS} more rows" if len(table.rows) > MOST_ROWS else ""
+        blocks += [shown + more, _callers(finding)]
     return "\n\n".join(filter(None, [*blocks, "\n".join(filter(None, closing))]))
+
+
+def _callers(finding: Finding) -> str:
+    rows = [
+        ("" if index else f"on {way.ranks}", f"called from {frame.file}, line {frame.line}: {frame.source}")
+        for way in tables.callers(finding)
+        for index, frame in enumerate(way.frames)
+    ]
+    return columns(rows)
 
 
 def exception_text(error: Raised) -> str:
@@ -92,7 +106,7 @@ def stack_text(stack: Stack) -> str:
             lines += [f"    {item.source}"] if item.source else []
             lines += [f"      {name}: {description}" for name, description in item.tensors[:6]]
         else:
-            lines.append(f"... {len(item)} library frame{'s' * (len(item) > 1)}")
+            lines.append("... 1 library frame" if len(item) == 1 else f"... {len(item)} library frames")
         if (count := len(list(repeats))) > 1:
             lines.append(f"... repeated {count - 1} more times")
     return "\n".join(lines)

@@ -1,0 +1,72 @@
+"""Where ranks parted, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbdist.records.branches import Parting
+from nbdist.records.words import grouped, listing, name_ranks, sentence
+
+_LONGEST_CODE = 60
+
+
+def headline(parting: Parting, ranks: Sequence[int], show_file: bool) -> str:
+    """`Rank 0 skipped 2 steps at `continue`, line 5`. `ranks` are those that ran the cell."""
+    place = f"line {parting.line} of {parting.file}" if show_file else f"line {parting.line}"
+    code, condition = _quoted(parting.source), _quoted(parting.condition)
+    if parting.kind == "filter":
+        deed = "chose different values" if parting.name else "kept different items"
+        return f"The ranks {deed} at {condition}, {place}"
+    if parting.kind == "decision":
+        return f"The ranks decided {_quoted(parting.condition.removeprefix('else of '))} differently, {place}"
+    fewest = min(parting.counts[rank] for rank in ranks)
+    extra = {rank: parting.counts[rank] - fewest for rank in ranks if parting.counts[rank] > fewest}
+    who = name_ranks(extra)
+    if parting.kind == "loop":
+        return sentence(f"{who} ran {_amount(extra, 'more round')} of {code}, {place}")
+    if parting.kind == "jump" and parting.name == "continue":
+        return sentence(f"{who} skipped {_amount(extra, 'more step' if fewest else 'step')} at `continue`, {place}")
+    if parting.kind == "jump":
+        deed = {"break": "left the loop at `break`", "return": "returned early at `return`"}
+        often = " more often" if fewest else ""
+        return sentence(f"{who} {deed.get(parting.name, f'skipped calls at {condition}')}{often}, {place}")
+    verb = "set" if parting.kind == "flag" else "ran"
+    what = _quoted(parting.name) if parting.name else code
+    guard = f", under {condition}" if parting.condition else ""
+    if fewest:
+        return sentence(f"{who} {verb} {what} {_amount(extra, 'more time')}, {place}{guard}")
+    return f"Only {who} {verb} {what}, {place}{guard}"
+
+
+def counts(parting: Parting, ranks: Sequence[int]) -> str:
+    """A sentence with each rank's count."""
+    by_count = sorted(grouped(ranks, parting.counts.__getitem__).items(), reverse=True)
+    tally = listing([f"{_times(count)} on {name_ranks(same)}" for count, same in by_count])
+    code = parting.source.partition("  #")[0]
+    if parting.kind == "filter":
+        subject = f"`{parting.condition}` at line {parting.line} held"
+        if len(by_count) == 1:
+            return f"{subject} {_times(by_count[0][0])} on every rank, but not for the same items."
+        return f"{subject} {tally}."
+    if parting.kind == "flag":
+        return f"`{parting.name}` was set at line {parting.line} {tally}."
+    if parting.kind == "function":
+        return f"The function `{parting.name}` at line {parting.line} ran {tally}."
+    if parting.kind == "loop":
+        return f"The loop `{code}` at line {parting.line} ran {tally}."
+    return f"`{code if parting.kind == 'jump' else parting.name or code}` at line {parting.line} ran {tally}."
+
+
+def _quoted(source: str) -> str:
+    code = source.partition("  #")[0].removesuffix(":")
+    return f"`{code}`" if len(code) <= _LONGEST_CODE else f"`{code[: _LONGEST_CODE - 1]}…`"
+
+
+def _amount(extra: dict[int, int], noun: str) -> str:
+    most = max(extra.values())
+    bound = "up to " if len(set(extra.values())) > 1 else ""
+    return f"{bound}{most} {noun}" if most == 1 else f"{bound}{most} {noun}s"
+
+
+def _times(count: int) -> str:
+    return {0: "never", 1: "once"}.get(count, f"{count} times")

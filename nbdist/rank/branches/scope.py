@@ -1,0 +1,78 @@
+"""The function or file that is being given counters: its keys, and the syntax that counts under them."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import linecache
+from typing import Any
+
+from nbdist.rank.branches import counters
+from nbdist.rank.branches.counters import COMPILING, NOTE, TAKEN
+from nbdist.records.branches import Branch, BranchKind, Span
+from nbdist.wire import sources
+
+# The guard keeps torch.compile from recompiling on every count. The handler lets a function still run
+# after it has been pickled to a process without these builtins.
+_COUNTER = f"""
+try:
+    if not {COMPILING}():
+        {TAKEN}[{{key}}] += 1
+except NameError:
+    {{fallback}}
+"""
+_WITHOUT_NOTES = f"global {NOTE}; {NOTE} = {{}}.get"  # which returns its second argument too
+LONGEST_SOURCE = 300
+
+
+class Scope:
+    """Keys follow from `identity` alone, so that running a cell again gives its functions the same bytecode."""
+
+    def __init__(self, filename: str, identity: str, name: str = "", span: Span | None = None) -> None:
+        self.filename, self.name, self.span = filename, name, span
+        self.has_notes = False
+        self.branches: dict[int, Branch] = {}
+        digest = hashlib.blake2b(identity.encode(errors="backslashreplace"), digest_size=6).digest()
+        self._last_key = int.from_bytes(digest, "big")
+
+    def new_key(self) -> int:
+        self._last_key += 2  # a note counts under two
+        return self._last_key
+
+    def line(self, number: int) -> str:
+        return linecache.getline(self.filename, number)
+
+    def source(self, number: int) -> str:
+        return sources.frame_at(self.filename, number, "").source
+
+    def add(self, key: int, kind: BranchKind, line: int, body: Span, source: str = "", **more: Any) -> None:
+        shown = source[:LONGEST_SOURCE] or self.source(line)
+        self.branches[key] = Branch(sources.label(self.filename), line, shown, kind, body, function=self.span, **more)
+
+    def publish(self) -> None:
+        for key, branch in self.branches.items():
+            counters.register(key, branch)
+
+    def counter(self, key: int, line: int, *, is_entry: bool = False) -> ast.stmt:
+        """A statement that counts. Give it a `line` that runs anyway, so that a debugger shows no extra stop."""
+        fallback = _WITHOUT_NOTES if is_entry and self.has_notes else "pass"
+        counter = ast.parse(_COUNTER.format(key=key, fallback=fallback)).body[0]
+        for node in ast.walk(counter):
+            if "lineno" in node._attributes:
+                vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+        return counter
+
+    def noted(self, key: int, value: ast.expr) -> ast.expr:
+        """`value`, counted if it is true or false."""
+        self.has_notes = True
+        call = ast.Call(ast.Name(NOTE, ast.Load()), [ast.Constant(key), value], [])
+        return ast.fix_missing_locations(ast.copy_location(call, value))
+
+    def noted_test(self, key: int, test: ast.expr) -> ast.expr:
+        """The truth of `test`, counted. It is asked for once, and in the user's own frame."""
+        return self.noted(key, ast.copy_location(ast.IfExp(test, ast.Constant(True), ast.Constant(False)), test))
+
+    def counted(self, key: int, value: ast.expr) -> ast.expr:
+        """`value`, counted whenever it is evaluated."""
+        count = self.noted(key, ast.copy_location(ast.Constant(True), value))
+        return ast.copy_location(ast.BoolOp(ast.And(), [count, value]), value)

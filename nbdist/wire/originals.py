@@ -1,0 +1,39 @@
+"""For code with branch counters, the same code as Python compiles it without them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import CodeType
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+_originals = WeakIdKeyDictionary()
+
+
+def of(code: CodeType) -> CodeType:
+    """Code that has no counters is its own original."""
+    return _originals.get(code, code)
+
+
+def pair(counted: CodeType, plain: CodeType) -> None:
+    """Note the original of `counted`, and of each function that it defines."""
+    originals = by_place(plain)
+    for place, code in by_place(counted).items():
+        if place in originals:
+            _originals[code] = originals[place]
+
+
+def by_place(code: CodeType) -> dict[tuple[str, int], CodeType]:
+    """The named functions in `code`, and itself. Lambdas and comprehensions may share a name and a line."""
+    return {place_of(each): each for each in _walk(code) if not each.co_name.startswith("<")}
+
+
+def place_of(code: CodeType) -> tuple[str, int]:
+    return code.co_name, code.co_firstlineno
+
+
+def _walk(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _walk(constant)

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-_DISTRIBUTED = ("get_ipython().run_cell_magic('distributed'", "get_ipython().run_cell_magic('rank'")
+_DISTRIBUTED = tuple(f"get_ipython().run_cell_magic({name!r}" for name in ("distributed", "rank", "dist_verify"))
 
 
 def shell() -> Any:

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import logging
-import os
-import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -14,11 +10,15 @@ import torch
 
 from nbdist.errors import UsageError
 from nbdist.records.parcels import Parcel
-from nbdist.records.requests import Surroundings
+from nbdist.records.requests import FollowKernel, Surroundings
 from nbdist.records.words import name_ranks, quoted
 from nbdist.wire.namespace import names, pickling
+from nbdist.world import ties
+from nbdist.world.copies import Ask, Copies, problem_in
+from nbdist.world.surroundings import Picture
 
 _ABSENT = object()
+_INTERNED = (int, bool, str, type(None))
 
 # Sends a parcel, with the ranks that are to take each of its names. Returns what went wrong, if anything.
 Send = Callable[[Parcel, dict[str, tuple[int, ...]]], str]
@@ -29,22 +29,32 @@ class Pulled(list[Any]):
 
 
 class Sync:
-    def __init__(self, namespace: dict[str, Any], size: int, forked: bool) -> None:
+    """What the ranks have of the kernel's namespace, and the sending of what they lack."""
+
+    def __init__(
+        self, namespace: dict[str, Any], size: int, forked: bool, ask: Ask | None = None, device: str = "cpu"
+    ) -> None:
         self._namespace, self._everyone, self._forked = namespace, frozenset(range(size)), forked
+        self._ask, self._device = ask or (lambda request, ranks: {}), device
         self._seen: dict[str, Any] = {}
         self._stale: dict[str, frozenset[int]] = {}
         self._assigned: dict[str, frozenset[int]] = {}  # where a rank's own value stands
         self._bound: dict[str, bool] = {}
+        self._fresh: set[str] = set()  # bound in the kernel since the ranks last began to run code
+        self._shadowed: set[str] = set()  # of the six names, those that the kernel has a value of its own for
+        self._unsendable: set[str] = set()
+        self._bound_again: set[str] = set()  # to the same object, as by `view += 1`
         self._delivered: set[str] = set()
         # What functions on the ranks read. Any cell may call them, through any object.
         self._latent: set[str] = set()
         self._inherited_code: list[Any] = []
-        self._directory, self._path, self._environment = _directory(), set(sys.path), dict(os.environ)
-        self._submodules: set[str] = set()
-        self._dtype = str(torch.get_default_dtype())
-        self._logs = _logging_set_up() if forked else None
+        self._copies = Copies(namespace, self._ask)
+        self._followed = Picture.at_start(forked)
+        self._unsure: Surroundings | None = None
         self.refresh()
         if forked:
+            for name in self._stale:
+                self._copies.note_sent(name, self._seen[name])
             self._stale.clear()
             self._delivered.update(self._seen)
             self._inherited_code = [f.__code__ for value in self._seen.values() for f in self._functions(value)]
@@ -53,6 +63,9 @@ class Sync:
         """These count as assigned in the kernel even if they hold the same object, unless they were `pulled`."""
         self._bound.update(dict.fromkeys(bound, pulled))
 
+    def note_touched(self, touched: Iterable[str]) -> None:
+        self._copies.note_touched(touched)
+
     def assigned_on_ranks(self) -> set[str]:
         return {name for name, ranks in self._assigned.items() if ranks}
 
@@ -60,69 +73,113 @@ class Sync:
         """Notice the kernel's assignments."""
         bound, self._bound = self._bound, {}
         now = {name: value for name, value in list(self._namespace.items()) if names.is_variable(name)}
+        for name in self._seen.keys() - now.keys():
+            self._forget(name)
         for name, value in now.items():
-            if bound.get(name) or name in names.RANK_NAMES or type(value) is Pulled:
-                self._stale.pop(name, None)
-            elif name in bound or self._seen.get(name, _ABSENT) is not value:
+            if name not in bound and self._seen.get(name, _ABSENT) is value:
+                continue
+            self._forget(name)
+            if self._seen.get(name, _ABSENT) is value:
+                self._bound_again.add(name)
+            if bound.get(name) or type(value) is Pulled:
+                continue
+            if name not in names.RANK_NAMES:
                 self._stale[name] = self._everyone
-        self._stale = {name: ranks for name, ranks in self._stale.items() if name in now and ranks}
+                self._fresh.add(name)
+            elif not self._means_the_same(name, value):
+                self._shadowed.add(name)
         self._seen = now
 
     def note_assigned(self, rank: int, assigned: Iterable[str]) -> None:
+        """A rank that was slow to stop may report after a plain cell has run, whose assignments are the later."""
         for name in assigned:
             self._assigned[name] = self._assigned.get(name, frozenset()) | {rank}
-            if name in self._stale:
+            if name in self._stale and name not in self._fresh:
                 self._stale[name] -= {rank}
 
     def surroundings(self, history: str) -> Surroundings | None:
-        """What has changed since the last call."""
-        directory, environment, dtype = _directory(), dict(os.environ), str(torch.get_default_dtype())
-        changed = {name for name, _ in environment.items() ^ self._environment.items()}
-        imported = re.findall(r"^\s*import\s+([\w., ]+)", history, re.MULTILINE)
-        dotted = {name for line in imported for name in re.findall(r"\w+(?:\.\w+)+", line) if name in sys.modules}
-        changes = Surroundings(
-            directory if directory != self._directory else None,
-            tuple(entry for entry in sys.path if entry not in self._path),
-            tuple((name, environment.get(name)) for name in changed),
-            tuple(sorted(dotted - self._submodules)),
-            dtype if dtype != self._dtype else None,
-            logs if (logs := _logging_set_up()) != self._logs else None,
-        )
-        self._directory, self._path, self._environment = directory, set(sys.path), environment
-        self._submodules |= dotted
-        self._dtype, self._logs = dtype, logs
-        return None if changes == Surroundings() else changes
+        now, before = Picture.now(history), self._followed
+        self._followed = now
+        return now.changes_since(before)
+
+    def follow_surroundings(self, history: str) -> list[str]:
+        """Returns notices. What is interrupted or fails is sent again the next time."""
+        now = Picture.now(history)
+        if changes := now.changes_since(self._followed, self._unsure):
+            self._unsure = changes
+            if problem := problem_in(self._ask(FollowKernel(changes), self._everyone)):
+                return [f"The ranks could not follow the notebook's folder and environment ({problem[:300]})."]
+        self._followed, self._unsure = now, None
+        return []
 
     def bring_up_to_date(self, usage: names.Usage, ranks: Collection[int], send: Send) -> list[str]:
         """Send what code with this usage may read. Returns notices; raises if a needed value cannot go."""
         self.refresh()
+        self._fresh.clear()
         self._latent |= usage.in_functions
-        stale = {name for name, lacking in self._stale.items() if not lacking.isdisjoint(ranks)}
-        if not stale:
-            return []
-        while self._inherited_code:
-            self._latent |= names.globals_read(self._inherited_code.pop())
         needed = self._with_functions_globals(usage.needs)
         # A cell that names nothing of the user's can reach none of their functions.
         reaches = bool((usage.needs | usage.may_read | usage.in_functions) - {*vars(builtins), *names.RANK_NAMES})
-        notices, tried = [], set[str]()
-        while wanted := sorted((needed | usage.may_read | (self._latent if reaches else set())) & stale - tried):
-            tried.update(wanted)
-            notices += self._send(wanted, needed, ranks, send)
-        return notices
+        while reaches and self._inherited_code:
+            self._latent |= names.globals_read(self._inherited_code.pop())
 
-    def push(self, values: Mapping[str, Any], ranks: Collection[int], send: Send) -> None:
+        def named() -> set[str]:
+            return needed | usage.may_read | (self._latent if reaches else set())
+
+        def read() -> set[str]:
+            return named() | (self._seen.keys() - self._unsendable if names.ANY in named() else set())
+
+        notices = self._copies.follow(read(), self._holders) if reaches else []
+        self._latent |= self._copies.reads
+        stale = {name for name, lacking in self._stale.items() if not lacking.isdisjoint(ranks)}
+        # A rank cannot tell that `for step in range(1)` bound a name again, unless it has the latest value first.
+        rebound = {name for name in usage.may_bind & stale if type(self._seen[name]) in _INTERNED}
+        while wanted := sorted((read() | rebound) & stale):
+            stale.difference_update(wanted)
+            notices += self._send(wanted, needed, named(), ranks, send)
+        return notices + self._tell_of_shadowed(named())
+
+    def push(self, values: Mapping[str, Any], ranks: Collection[int], send: Send) -> list[str]:
+        """Returns notices."""
         self.refresh()
         targets = dict.fromkeys(values, tuple(ranks))
         if problem := self._attempt(values, targets, None, send):
             culprits = [name for name, value in values.items() if isinstance(self._pack({name: value}, None), str)]
             raise UsageError(self._cannot_send(", ".join(culprits or values), problem))
+        return self._tie(values, ranks, replaced=values)
 
-    def _send(self, wanted: list[str], needed: set[str], ranks: Collection[int], send: Send) -> list[str]:
+    def _forget(self, name: str) -> None:
+        self._stale.pop(name, None)
+        for group in (self._shadowed, self._unsendable, self._bound_again):
+            group.discard(name)
+        self._copies.forget(name)
+
+    def _holders(self, name: str) -> frozenset[int]:
+        return self._everyone - self._stale.get(name, frozenset())
+
+    def _means_the_same(self, name: str, value: Any) -> bool:
+        """Whether the kernel's value for one of the six names is as good as the ranks' own."""
+        if name == "device":
+            return isinstance(value, (str, torch.device)) and str(value).split(":")[0] == self._device.split(":")[0]
+        if name == "world_size":
+            return type(value) is int and value == len(self._everyone)
+        return value is {"torch": torch, "dist": torch.distributed}.get(name, _ABSENT)
+
+    def _tell_of_shadowed(self, named: set[str]) -> list[str]:
+        told = sorted(self._shadowed & named)
+        self._shadowed -= named
+        return [
+            f"The ranks have their own `{name}`, so the notebook's is not sent. To use it there, give it another name."
+            for name in told
+        ]
+
+    def _send(
+        self, wanted: list[str], needed: set[str], named: set[str], ranks: Collection[int], send: Send
+    ) -> list[str]:
         targets = {name: tuple(self._stale[name].intersection(ranks)) for name in wanted}
         replaced = {name: self._assigned.get(name, frozenset()).intersection(targets[name]) for name in wanted}
         values = {name: self._seen[name] for name in wanted}
-        renewed = {id(p) for name in wanted if name in self._delivered for p in pickling.shared_in(values[name])}
+        renewed = {id(p) for name in self._delivered.intersection(wanted) for p in pickling.shared_in(values[name])}
         notices = []
         # Together if possible, so that values which share objects still do.
         for name in wanted if self._attempt(values, targets, renewed, send) else ():
@@ -130,11 +187,24 @@ class Sync:
                 if name in needed:
                     raise UsageError(self._cannot_send(name, problem) + " Nothing was run.")
                 notices.append(self._cannot_send(name, problem))
-                self._stale[name], replaced[name] = frozenset(), frozenset()
+                del values[name]
+                replaced[name] = frozenset()
+                self._unsendable.add(name)
+                if name in named:  # otherwise a cell that does name it must still be refused
+                    self._stale[name] = frozenset()
         if lost := [name for name in wanted if replaced[name]]:
             where = name_ranks(frozenset().union(*replaced.values()))
             notices.append(f"The notebook's newer {quoted(lost)} replaced what {where} had assigned.")
-        return notices
+        return notices + self._tie(values, ranks, replaced=self._bound_again)
+
+    def _tie(self, sent: Mapping[str, Any], ranks: Collection[int], replaced: Collection[str]) -> list[str]:
+        held = {
+            name: value
+            for name, value in self._seen.items()
+            if name not in sent and self._copies.has(name) and self._holders(name).issuperset(ranks)
+            if not self._assigned.get(name)
+        }
+        return ties.tie(sent, held, ranks, self._ask, is_current=self._copies.is_as_sent, replaced=replaced)
 
     def _pack(self, values: Mapping[str, Any], renewed: Collection[int] | None) -> Parcel | str:
         try:
@@ -157,7 +227,11 @@ class Sync:
             return problem
         self._latent |= parcel.reads
         self._delivered.update(values)
-        for name in values:
+        for name, value in values.items():
+            if self._seen.get(name, _ABSENT) is value:
+                self._copies.note_sent(name, value)
+            else:
+                self._copies.forget(name)
             for table in (self._stale, self._assigned):
                 table[name] = table.get(name, frozenset()).difference(targets[name])
         return ""
@@ -183,16 +257,3 @@ class Sync:
             pending += reads - found
             found |= reads
         return found
-
-
-def _logging_set_up() -> tuple[int, str] | None:
-    """What `logging.basicConfig` leaves: the root's level, and the format of its console handler."""
-    consoles = (each for each in logging.root.handlers if type(each) is logging.StreamHandler and each.formatter)
-    return next(((logging.root.level, str(vars(each.formatter).get("_fmt"))) for each in consoles), None)
-
-
-def _directory() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:
-        return None

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbdist.log import logged
 from nbdist.rank import exceptions
+from nbdist.rank.execution import copies
 from nbdist.rank.runtime import Rank
 from nbdist.records.parcels import Parcel, Unsendable
 from nbdist.records.requests import Surroundings
@@ -46,6 +48,7 @@ def provide_names(rank: Rank, replace: bool = True) -> None:
 
 def watch(rank: Rank) -> None:
     global _before
+    copies.note_inherited(rank)
     _before = {name: id(value) for name, value in rank.namespace.items()}
 
 
@@ -61,13 +64,17 @@ def changes(rank: Rank) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
     assigned = {name for name in now if _before.get(name) != now[name]} if _before is not None else set()
     assigned, _before = assigned | _bound, None
     _bound.clear()
+    copies.forget(assigned)
     changed, _reported = tuple(now) != _reported, tuple(now)
     return tuple(assigned), _reported if changed else None
 
 
 def receive(rank: Rank, parcel: Parcel, for_ranks: dict[str, tuple[int, ...]]) -> None:
+    copies.note_inherited(rank)
     values = pickling.unpack(parcel, rank.namespace, rank_device=str(rank.device))
-    rank.namespace.update({name: value for name, value in values.items() if rank.number in for_ranks[name]})
+    own = {name: value for name, value in values.items() if rank.number in for_ranks[name]}
+    rank.namespace.update(own)
+    copies.note_received(rank, own)
 
 
 def follow_kernel(rank: Rank, changes: Surroundings) -> None:
@@ -88,14 +95,14 @@ def follow_kernel(rank: Rank, changes: Surroundings) -> None:
             logging.basicConfig(format=changes.logging[1])
         logging.root.setLevel(changes.logging[0])
     for module in changes.submodules:
-        with contextlib.suppress(ImportError):  # the cell that needs it will say so
+        with logged(f"importing {module}"):  # the cell that needs it will say so
             importlib.import_module(module)
 
 
 def send_back(rank: Rank, value: Any) -> Parcel | Unsendable:
-    """A parcel, or why there can be none."""
+    """A parcel, or why there can be none. Hooks stay here: most are a framework's, and hold its process groups."""
     try:
-        return pickling.pack(value, rank.namespace)
+        return pickling.pack(value, rank.namespace, with_hooks=False)
     except Exception as error:
         return Unsendable(f"{type(error).__name__}: {exceptions.record(error).message}")
 

@@ -10,18 +10,25 @@ from typing import Any
 
 import torch
 
-_SEEDS_ALL = r"\b(set_seed|seed_everything|set_random_seed)\("
+from nbdist.wire.namespace import seeds
+
+_SEEDS_RANDOM = re.compile(r"\b(set_seed|seed_everything|set_random_seed)\(|(?<![.\w])random\.seed\(")
 
 
 def capture(history: str) -> dict[str, Any]:
-    """`history` is the code that the user has run: only it tells whether `random` or NumPy was seeded."""
+    """`history` is the code that the user has run."""
     state: dict[str, Any] = {"dtype": str(torch.get_default_dtype()), "argv": list(sys.argv)}
-    if torch.initial_seed() < 2**32:  # the seed that torch picks by itself has 53 or 64 random bits
-        state["torch"] = (torch.initial_seed(), bytes(torch.get_rng_state().tolist()))
-    if re.search(rf"{_SEEDS_ALL}|(?<![.\w])random\.seed\(", history):
+    # The seed that torch picks by itself has 53 or 64 random bits.
+    seed = torch.initial_seed() if torch.initial_seed() < 2**32 else None
+    if seed is not None:
+        state["torch"] = (seed, bytes(torch.get_rng_state().tolist()))
+    is_seeded = seeds.is_random_seeded()
+    if is_seeded is None:
+        is_seeded = bool(_SEEDS_RANDOM.search(history)) or (seed is not None and seeds.follows_from(seed))
+    if is_seeded:
         state["random"] = random.getstate()
-    if "numpy" in sys.modules and re.search(rf"{_SEEDS_ALL}|\b(np|numpy)\.random\.seed\(", history):
-        state["numpy"] = sys.modules["numpy"].random.get_state()
+    if (numpy_random := sys.modules.get("numpy.random")) and seeds.is_numpy_seeded(numpy_random):
+        state["numpy"] = numpy_random.get_state()
     return state
 
 

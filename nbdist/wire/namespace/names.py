@@ -12,11 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 RANK_NAMES = ("rank", "local_rank", "world_size", "device", "torch", "dist")
+ANY = "*"  # among names that are read: one that is made up at run time, as in `globals()[name]`
 FORKED_CALL = "__nbdist_call__"  # holds a function and its arguments across a fork, so that none is pickled
 
 _SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython", "_ih", "_oh", "_dh", "_exit_code"}
 _HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|__\w+__")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_WORD = re.compile(r"[^\W\d]\w*")
+_EVALUATORS = ("eval", "exec")
+_NAMESPACES = ("globals", "vars", "locals")
+_MAGICS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
+_CALLING = ("PUSH_NULL", "PRECALL", "CALL", "CALL_FUNCTION", "CALL_METHOD", "EXTENDED_ARG")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -27,10 +33,13 @@ def is_variable(name: object) -> bool:
 
 @dataclass
 class Usage:
+    """What some code does with global names."""
+
     needs: set[str] = field(default_factory=set)  # read before anything could have bound them
     may_read: set[str] = field(default_factory=set)  # read after a conditional binding, or by a magic
     in_functions: set[str] = field(default_factory=set)  # read whenever one of its functions is called
     binds: set[str] = field(default_factory=set)  # bound by any run that reaches the end
+    may_bind: set[str] = field(default_factory=set)  # bound by some runs only
 
 
 def usage_of(tree: ast.Module) -> Usage:
@@ -46,6 +55,7 @@ def usage_of(tree: ast.Module) -> Usage:
                 (usage.needs if sure else usage.may_read).add(name)
         maybe_bound |= stored
         usage.binds |= bound_by(statement)
+    usage.may_bind = maybe_bound - usage.binds
     code = compile(tree, "<usage>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     usage.in_functions = {name for inner in _inner_code(code) for name in _function_reads(inner)}
     return usage
@@ -89,18 +99,57 @@ def _events(node: ast.AST, local: frozenset[str]) -> Iterator[tuple[str, str]]:
         local |= {name.id for name in targets if isinstance(name, ast.Name)}
     elif isinstance(node, ast.ExceptHandler) and node.name:
         yield node.name, "store"
-    elif isinstance(node, ast.Call) and _hides_code(node):
-        for text in (arg.value for arg in node.args if isinstance(arg, ast.Constant)):
-            yield from ((word, "guess") for word in re.findall(r"[^\W\d]\w*", str(text)))
+    elif (key := _key_in_namespace(node)) is not None:
+        yield key, "guess"
+        children = [child for child in children if not _is_namespace(child) and not _is_getter(child)]
+    elif _is_namespace(node):
+        yield ANY, "guess"
+    elif isinstance(node, ast.Call):
+        yield from ((word, "guess") for word in _hidden_in(node))
     for child in children:
         yield from _events(child, local)
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)):
         yield from ((name, "store") for name in bound_by(node))
 
 
-def _hides_code(call: ast.Call) -> bool:
-    name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-    return name in ("run_line_magic", "run_cell_magic", "system", "getoutput", "eval", "exec")
+def _hidden_in(call: ast.Call) -> list[str]:
+    """The names that code in a string may read."""
+    texts = [str(arg.value) for arg in call.args if isinstance(arg, ast.Constant)]
+    if getattr(call.func, "id", None) in _EVALUATORS:
+        if call.args and not isinstance(call.args[0], ast.Constant):
+            return [ANY]
+    elif getattr(call.func, "attr", None) not in (*_MAGICS, *_EVALUATORS):
+        return []
+    words = _WORD.findall(" ".join(texts))
+    return [*words, ANY] if "globals" in words else words
+
+
+def _is_namespace(node: ast.AST) -> bool:
+    """Whether an expression gives all of the notebook's variables at once."""
+    match node:
+        case ast.Call(ast.Name(name), []):
+            return name in _NAMESPACES
+        case ast.Subscript(ast.Attribute(_, "modules"), ast.Constant("__main__") | ast.Name("__name__")):
+            return True
+        case ast.Name("__main__") | ast.Attribute(_, "user_ns") | ast.ImportFrom("__main__"):
+            return True
+    return False
+
+
+def _is_getter(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "get" and _is_namespace(node.value)
+
+
+def _key_in_namespace(node: ast.AST) -> str | None:
+    """`x` for `globals()["x"]`, `globals().get("x")` and `"x" in globals()`."""
+    match node:
+        case ast.Subscript(holder, ast.Constant(str(key))) if _is_namespace(holder):
+            return key
+        case ast.Compare(ast.Constant(str(key)), [ast.In() | ast.NotIn()], [holder]) if _is_namespace(holder):
+            return key
+        case ast.Call(getter, [ast.Constant(str(key)), *_]) if _is_getter(getter):
+            return key
+    return None
 
 
 def _inner_code(code: types.CodeType) -> list[types.CodeType]:
@@ -115,8 +164,22 @@ def _function_reads(code: types.CodeType) -> set[str]:
 
 @functools.lru_cache(maxsize=4096)
 def globals_read(code: types.CodeType) -> frozenset[str]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    steps = [op for op in dis.get_instructions(code) if op.opname not in _CALLING]
+    names = set()
+    for index, op in enumerate(steps):
+        if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            names.add(op.argval)
+            if op.argval in ("globals", *_EVALUATORS):
+                names.update(_read_by_text(steps[index + 1 : index + 3]))
     return frozenset(names).union(*map(globals_read, _inner_code(code)))
+
+
+def _read_by_text(steps: list[dis.Instruction]) -> list[str]:
+    """For what follows `globals` or `eval`. Only `globals()["name"]` is narrowed down."""
+    if len(steps) == 2 and steps[0].opname == "LOAD_CONST":
+        is_lookup = steps[1].opname.endswith("_SUBSCR") or steps[1].argrepr == "[]"
+        return _WORD.findall(str(steps[0].argval)) if is_lookup else [ANY]
+    return [ANY]
 
 
 def functions_in(value: Any, depth: int = 4) -> Iterator[types.FunctionType]:

@@ -10,25 +10,24 @@ from __future__ import annotations
 
 import contextvars
 import copyreg
-import ctypes
 import io
 import itertools
 import marshal
 import pickle
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import torch
-from cloudpickle import cloudpickle as internals
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.records.parcels import Parcel
-from nbdist.wire import sources
-from nbdist.wire.namespace import names
+from nbdist.wire import originals, sources
+from nbdist.wire.namespace import cloudpickle_private as internals
+from nbdist.wire.namespace import names, tensors
 
 Namespace = dict[str, Any]
 
@@ -40,6 +39,8 @@ _SHARED = (torch.optim.Optimizer, torch.utils.data.Sampler)
 class _Landing:
     namespace: Namespace
     rank_device: str  # empty in the kernel
+    tensors: tensors.Shipment
+    parts: Sequence[Any]
     reused: set[int] = field(default_factory=set)  # the ids of objects whose state is not to be touched
 
 
@@ -53,28 +54,42 @@ _held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _held_versions = WeakIdKeyDictionary()
 
 
-def pack(value: Any, namespace: Namespace, *, replacing: Collection[int] | None = None) -> Parcel:
-    """`replacing` holds the ids of the shared objects to send anew; the rank reuses others. None: all."""
-    file = io.BytesIO()
+def pack(
+    value: Any,
+    namespace: Namespace,
+    *,
+    replacing: Collection[int] | None = None,
+    parts: Sequence[Any] = (),
+    with_hooks: bool = True,
+) -> Parcel:
+    """`replacing` holds the ids of the shared objects to send anew; the rank reuses others. None: all.
+
+    `parts` are sent only as their places in that sequence: the other side has its own.
+    """
+    file, header = io.BytesIO(), io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(file, buffers, namespace, replacing)
+    pickler = (_PicklerOfParts if parts else _Pickler)(file, buffers, namespace, replacing)
+    pickler.with_hooks, pickler.places = with_hooks, {id(part): place for place, part in enumerate(parts)}
     pickler.dump(value)
+    blocks: list[pickle.PickleBuffer] = []
+    pickle.dump(tensors.Shipment(pickler.tensors), header, protocol=5, buffer_callback=blocks.append)
     cells = filter(None, map(sources.cell_source, pickler.filenames))
-    return Parcel(file.getvalue(), tuple(buffers), tuple(cells), frozenset(pickler.reads))
+    return Parcel(header.getvalue() + file.getbuffer(), (*blocks, *buffers), tuple(cells), frozenset(pickler.reads))
 
 
-def unpack(parcel: Parcel, namespace: Namespace, *, rank_device: str | None = None) -> Any:
+def unpack(parcel: Parcel, namespace: Namespace, *, rank_device: str | None = None, parts: Sequence[Any] = ()) -> Any:
     """In the kernel, leave `rank_device` out."""
     for cell in parcel.cells:
         sources.register(cell)
-    known = set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS)
-    token = _landing.set(_Landing(namespace, rank_device or ""))
+    known = internals.tracked_classes()
+    file, buffers = io.BytesIO(parcel.body), iter(parcel.buffers)
+    token = _landing.set(_Landing(namespace, rank_device or "", pickle.load(file, buffers=buffers), parts))
     try:
-        value = pickle.loads(parcel.body, buffers=parcel.buffers)
+        value = _Unpickler(file, buffers=buffers).load()
     finally:
         _landing.reset(token)
     if rank_device:
-        _kernel_classes.update(set(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS) - known)
+        _kernel_classes.update(internals.tracked_classes() - known)
     return value
 
 
@@ -85,16 +100,16 @@ def before_fork(namespace: Namespace) -> None:
         _number(shared)
     classes = [value if issubclass(type(value), type) else type(value) for value in values]
     seen = set()
-    while classes:
+    while classes and not internals.missing():
         cls = classes.pop()
         if id(cls) not in seen and cls.__module__ == "__main__":
             seen.add(id(cls))
-            internals._get_or_create_tracker_id(cls)
+            internals.track(cls)
             classes += [*cls.__bases__, *(v for v in vars(cls).values() if issubclass(type(v), type))]
 
 
 def after_fork() -> None:
-    _kernel_classes.update(internals._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+    _kernel_classes.update(internals.tracked_classes())
     for shared, number in _numbers.items():
         _held[number] = shared
         if type(shared) is torch.nn.Parameter:
@@ -137,6 +152,9 @@ class _Pickler(cloudpickle.Pickler):
         self._namespace, self._replacing = namespace, replacing
         self.filenames: set[str] = set()
         self.reads: set[str] = set()
+        self.tensors: list[torch.Tensor] = []
+        self.with_hooks = True
+        self.places: dict[int, int] = {}  # of the parts, by id
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -145,7 +163,7 @@ class _Pickler(cloudpickle.Pickler):
         if kind is types.FunctionType:
             return self._reduce_function(value)
         if kind is types.CodeType:  # cloudpickle would drop its file's name; both sides run one Python version
-            return marshal.loads, (marshal.dumps(value),)
+            return marshal.loads, (marshal.dumps(originals.of(value)),)
         if issubclass(kind, torch.Tensor):
             return self._reduce_tensor(value)
         if issubclass(kind, _SHARED):
@@ -157,11 +175,14 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce_class(self, cls: type) -> Any:
         if type(cls).__hash__ is type.__hash__ and cls in _kernel_classes:
-            return _known_class, (internals._get_or_create_tracker_id(cls), cls.__qualname__)
+            return _known_class, (internals.track(cls), cls.__qualname__)
         reduced = super().reducer_override(cls)
-        if self._namespace.get(cls.__name__) is cls and reduced is not NotImplemented:
+        if reduced is NotImplemented or cls.__module__ == "builtins":
+            return reduced
+        internals.require()
+        if self._namespace.get(cls.__name__) is cls:
             self.reads.add(cls.__name__)  # plain pickle, as in torch.save, looks a class up by its name
-        if reduced is not NotImplemented and reduced[-1] is internals._class_setstate and self._may_reuse(cls):
+        if reduced[-1] is internals.class_state_setter() and self._may_reuse(cls):
             return *reduced[:-1], _set_up_new_class
         return reduced
 
@@ -172,9 +193,8 @@ class _Pickler(cloudpickle.Pickler):
         self.filenames.add(function.__code__.co_filename)
         if function.__globals__ is not self._namespace:
             return reduced
-        self.reads |= names.globals_read(function.__code__)
-        make, (code, _, *rest), (attributes, slots), *tail = reduced
-        return make, (code, _Globals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+        self.reads |= names.globals_read(originals.of(function.__code__))
+        return internals.with_globals(reduced, _Globals())
 
     def _reduce_shared(self, value: Any) -> Any:
         reduced: list[Any] = [*value.__reduce_ex__(5), None]
@@ -188,19 +208,29 @@ class _Pickler(cloudpickle.Pickler):
             raise TypeError("a DTensor is spread over ranks: use its .full_tensor() or .to_local()")
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return NotImplemented
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        if not tensors.is_dense(tensor):
             return NotImplemented if tensor.is_cpu else tensor.detach().cpu().__reduce_ex__(5)
-        data = tensor.detach().cpu().resolve_conj().resolve_neg()
-        strides = torch.empty_like(data, device="meta").stride()
-        data = data.contiguous()
-        memory = (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
-        memory.owner = data  # type: ignore[attr-defined]
-        buffer = pickle.PickleBuffer(memory) if data.nbytes else b""
-        layout = (buffer, tensor.dtype, tuple(tensor.shape), strides, not tensor.is_cpu, tensor.requires_grad)
+        self.tensors.append(tensor)
+        place, hooks = len(self.tensors) - 1, _hooks_of(tensor) if self.with_hooks else ([], [])
+        state = (vars(tensor), *hooks) if vars(tensor) or any(hooks) else None
         if type(tensor) is torch.Tensor:
-            return _make_tensor, layout, vars(tensor) or None, None, None, _set_attributes
-        arguments = (layout, _number(tensor), _version(tensor), self._may_reuse(tensor))
-        return _make_parameter, arguments, vars(tensor) or None, None, None, _set_attributes
+            return _make_tensor, (place,), state, None, None, _finish_tensor
+        arguments = (place, _number(tensor), _version(tensor), self._may_reuse(tensor))
+        return _make_parameter, arguments, state, None, None, _finish_tensor
+
+
+class _PicklerOfParts(_Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return self.places.get(id(value))
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, place: int) -> Any:
+        return _landing.get().parts[place]
+
+
+def _hooks_of(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    return list((tensor._backward_hooks or {}).values()), list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 def _landing_namespace() -> Namespace:
@@ -208,16 +238,14 @@ def _landing_namespace() -> Namespace:
 
 
 def _known_class(tracker_id: str, name: str) -> type:
-    try:
-        return internals._DYNAMIC_CLASS_TRACKER_BY_ID[tracker_id]
-    except KeyError:
-        # The kernel has redefined the class and let the old one go.
-        return _landing_namespace()[name]
+    cls = internals.tracked_class(tracker_id)
+    # Without one, the kernel has redefined the class and let the old one go.
+    return _landing_namespace()[name] if cls is None else cls
 
 
 def _set_up_new_class(cls: type, state: Any) -> None:
     if cls not in _kernel_classes:
-        internals._class_setstate(cls, state)
+        internals.class_state_setter()(cls, state)
 
 
 def _held_or_new(cls: Any, number: int, reuse: bool) -> Any:
@@ -236,27 +264,18 @@ def _set_state(shared: Any, state: dict[str, Any]) -> None:
         getattr(shared, "__setstate__", vars(shared).update)(state)
 
 
-def _make_tensor(
-    buffer: Any,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    accelerated: bool,
-    requires_grad: bool,
-) -> torch.Tensor:
-    # Copied, because storage on a borrowed buffer cannot be resized, as FSDP and DeepSpeed do.
-    device = (accelerated and _landing.get().rank_device) or "cpu"
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    if tensor.numel():
-        tensor.copy_(torch.frombuffer(buffer, dtype=dtype).view(shape))
-    return tensor.requires_grad_(requires_grad)
+def _make_tensor(place: int) -> torch.Tensor:
+    landing = _landing.get()
+    return landing.tensors.make(place, landing.rank_device)
 
 
-def _make_parameter(layout: tuple[Any, ...], number: int, version: tuple[int, ...], reuse: bool) -> torch.Tensor:
+def _make_parameter(place: int, number: int, version: tuple[int, ...], reuse: bool) -> torch.Tensor:
     parameter = _held.get(number) if reuse else None
-    if parameter is not None and _held_versions.get(parameter) == version:
-        return parameter
-    data = _make_tensor(*layout)
+    if parameter is not None:
+        _landing.get().reused.add(id(parameter))
+        if _held_versions.get(parameter) == version:
+            return parameter
+    data = _make_tensor(place)
     if parameter is None:
         parameter = torch.nn.Parameter(data, data.requires_grad)
     else:  # the kernel has written to it since, and the latest wins
@@ -267,5 +286,16 @@ def _make_parameter(layout: tuple[Any, ...], number: int, version: tuple[int, ..
     return parameter
 
 
-def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+def _finish_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:
+    attributes, before_gradient, after_gradient = state
     vars(tensor).update(attributes)
+    if id(tensor) in _landing.get().reused:  # it has its hooks already
+        return
+    # A frozen tensor keeps its hooks, but takes no new one.
+    requires_grad = tensor.requires_grad
+    tensor.requires_grad_(requires_grad or bool(before_gradient or after_gradient))
+    for hook in before_gradient:
+        tensor.register_hook(hook)
+    for hook in after_gradient:
+        tensor.register_post_accumulate_grad_hook(hook)
+    tensor.requires_grad_(requires_grad)

@@ -1,0 +1,66 @@
+"""What the ranks know of the kernel's process beside its variables: its folder, path, environment and so on."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from nbdist.records.requests import Surroundings
+
+
+@dataclass(frozen=True)
+class Picture:
+    """The kernel's surroundings at one moment."""
+
+    directory: str | None
+    path: tuple[str, ...]
+    environment: dict[str, str]
+    submodules: frozenset[str]
+    default_dtype: str
+    logging: tuple[int, str] | None
+
+    @classmethod
+    def now(cls, history: str) -> Picture:
+        imported = re.findall(r"^\s*import\s+([\w., ]+)", history, re.MULTILINE)
+        dotted = (name for line in imported for name in re.findall(r"\w+(?:\.\w+)+", line) if name in sys.modules)
+        dtype = str(torch.get_default_dtype())
+        return cls(_directory(), tuple(sys.path), dict(os.environ), frozenset(dotted), dtype, _logging_set_up())
+
+    @classmethod
+    def at_start(cls, forked: bool) -> Picture:
+        """What new ranks have."""
+        picture = cls.now("")
+        return picture if forked else dataclasses.replace(picture, logging=None)
+
+    def changes_since(self, before: Picture, unsure: Surroundings | None = None) -> Surroundings | None:
+        """`unsure` was sent since `before` and may have reached some ranks, so it is to be set again too."""
+        unsure = unsure or Surroundings()
+        changed = {name for name, _ in (*(self.environment.items() ^ before.environment.items()), *unsure.environment)}
+        changes = Surroundings(
+            self.directory if self.directory != before.directory or unsure.directory else None,
+            tuple(entry for entry in self.path if entry not in before.path),
+            tuple((name, self.environment.get(name)) for name in sorted(changed)),
+            tuple(sorted(self.submodules - before.submodules)),
+            self.default_dtype if self.default_dtype != before.default_dtype or unsure.default_dtype else None,
+            self.logging if self.logging != before.logging or unsure.logging else None,
+        )
+        return None if changes == Surroundings() else changes
+
+
+def _logging_set_up() -> tuple[int, str] | None:
+    """What `logging.basicConfig` leaves: the root's level, and the format of its console handler."""
+    consoles = (each for each in logging.root.handlers if type(each) is logging.StreamHandler and each.formatter)
+    return next(((logging.root.level, str(vars(each.formatter).get("_fmt"))) for each in consoles), None)
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None

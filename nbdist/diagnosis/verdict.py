@@ -14,9 +14,12 @@ from nbdist.records.frames import Raised, innermost_user_frame
 from nbdist.records.outcome import Finding, RankOutcome
 from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Cause, Status
-from nbdist.records.words import duration, grouped, name_ranks, sentence
+from nbdist.records.words import duration, grouped, name_ranks, quoted, sentence
 
 _MOST_PLACES = 8
+# In the errors of DDP's reducer
+_UNUSED = "did not receive grad"
+_MARKED_TWICE = "Expected to mark a variable ready only once"
 _FAULT_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS")
 
 
@@ -113,7 +116,7 @@ def _exceptions(failure: Failure, blocked: Sequence[Wait]) -> list[Finding]:
         ]
         hint = _ddp_hint(error, failure.evidence, ranks[0]) or _exception_hint(error, failure.setting)
         message = f"{headline}: {error.message.strip()}" if error.message else headline
-        title = message.partition("\n")[0]
+        title = _checkpointing_headline(error, failure.evidence.get(ranks[0])) or message.partition("\n")[0]
         title = title if len(title) <= 160 else title[:159] + "…"
         findings.append(
             Finding("exception", "error", ranks, message, hint, title, tuple(calls) if not findings else ())
@@ -129,10 +132,19 @@ def _call_behind(error: Raised, evidence: Evidence | None) -> list[Call]:
 
 
 def _ddp_hint(error: Raised, evidence: Mapping[int, Evidence], rank: int) -> str:
-    if "did not receive grad" in error.message:
+    if _UNUSED in error.message:
         return remedies.for_unused_parameters_in(evidence)
-    if "Expected to mark a variable ready only once" in error.message and rank in evidence:
+    if _MARKED_TWICE in error.message and rank in evidence:
         return remedies.for_marking_twice(evidence[rank].checkpointing)
+    return ""
+
+
+def _checkpointing_headline(error: Raised, evidence: Evidence | None) -> str:
+    if evidence and evidence.checkpointing.reentrant and _MARKED_TWICE in error.message:
+        what = quoted(evidence.checkpointing.marked_twice) or "a parameter"
+        return f"Reentrant checkpointing made DDP mark {what} ready twice"
+    if evidence and evidence.checkpointing.cut_off and _UNUSED in error.message:
+        return "Reentrant checkpointing left a block without gradients, and DDP still waits for them"
     return ""
 
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 
 import nbdist
-from nbdist.commands import doctor, run
+from nbdist.commands import doctor, explain, run
 from nbdist.errors import UsageError
 
-_COMMANDS = (run, doctor)
+_COMMANDS = (run, explain, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,6 @@
 """What the doctor tries: cells as a user would write them, and the result that each must have.
 
-A check raises `Unwell` or returns a few words on what it saw. The checks share ranks, and each builds its own models.
+A check raises KernelError, or returns a few words on what it saw. They share ranks, and each builds its own models.
 """
 
 from __future__ import annotations
@@ -10,15 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.doctor.kernel import Kernel, Result
-
-
-class Unwell(Exception):
-    """A check did not hold. `details` is what the notebook would have shown."""
-
-    def __init__(self, message: str, details: str = "") -> None:
-        super().__init__(message)
-        self.details = details
+from nbdist.doctor.kernel import Kernel, KernelError, Result
 
 
 class Notebook:
@@ -31,16 +23,16 @@ class Notebook:
         """Run a cell that must end well, with no warning. `what` names it if it does not."""
         result = self._run(code)
         if not result.ok:
-            raise Unwell(f"{what} failed", result.text)
+            raise KernelError(f"{what} failed", result.text)
         if warnings := [each for each in self._kernel.report()["findings"] if each["severity"] != "info"]:
-            raise Unwell(f"{what} gave the warning {warnings[0]['kind']}", result.text)
+            raise KernelError(f"{what} gave the warning {warnings[0]['kind']}", result.text)
 
     def fails(self, cause: str, code: str, interrupt_at: str | None = None) -> None:
         """Run a cell that must fail of this cause: a kind of finding, or the type of a rank's exception."""
         result = self._run(code, interrupt_at)
         found = "nothing" if result.ok else _cause(self._kernel.report())
         if found != cause:
-            raise Unwell(f"Expected {cause}, but {found} was reported", result.text)
+            raise KernelError(f"Expected {cause}, but {found} was reported", result.text)
 
     def value(self, expression: str) -> Any:
         """On rank 0."""

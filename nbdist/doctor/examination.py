@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 import nbdist
-from nbdist.doctor.checks import Check, Notebook, Unwell
+from nbdist.doctor.checks import Check, Notebook
 from nbdist.doctor.kernel import Kernel, KernelError
 
 START_SECONDS = 180.0  # the first import of torch from a network disk can take a minute
@@ -47,7 +48,7 @@ def examine(checks: Sequence[Check], flags: str, on_gpus: bool, seconds: float) 
             if start.verdict != "ok":
                 yield Line(check.name, "skipped", "the ranks did not start")
                 continue
-            line = _attempt(check.name, lambda check=check: check.run(ranks.notebook(seconds)))  # type: ignore[misc]
+            line = _attempt(check.name, functools.partial(check.run, ranks.notebook(seconds)))
             if line.verdict == "failed":
                 ranks.close()
             yield line
@@ -57,8 +58,6 @@ def _attempt(name: str, action: Callable[[], str]) -> Line:
     started = time.monotonic()
     try:
         message = action()
-    except Unwell as error:
-        return Line(name, "failed", str(error), time.monotonic() - started, error.details.strip())
     except KernelError as error:
         return Line(name, "failed", error.problem, time.monotonic() - started, error.details.strip())
     return Line(name, "ok", message, time.monotonic() - started)
@@ -79,12 +78,12 @@ class _Ranks:
             with log.open("wb") as file:
                 self.kernel = Kernel(self._folder, environment, log=file, patience=START_SECONDS)
         except (RuntimeError, OSError) as error:
-            raise Unwell(f"The kernel did not start: {error}", log.read_text(errors="replace")) from None
+            raise KernelError(f"The kernel did not start: {error}", log.read_text(errors="replace")) from None
         home = str(Path(nbdist.__file__).parents[1])  # for a checkout that is not installed
         cell = f"import sys\nsys.path.append({home!r})\n%load_ext nbdist\n%dist_init {flags}"
         result = self.kernel.run(cell, patience=START_SECONDS)
         if not result.ok:
-            raise Unwell("The ranks did not start", result.text)
+            raise KernelError("The ranks did not start", result.text)
         return " ".join(result.printed.split())  # with any notices
 
     def notebook(self, seconds: float) -> Notebook:

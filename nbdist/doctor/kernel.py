@@ -23,7 +23,7 @@ Action = Callable[[], object]
 
 
 class KernelError(RuntimeError):
-    """The kernel died, took too long, or did something that the caller had not planned for."""
+    """The kernel died, took too long, or did not do what was expected. `details` is what it showed."""
 
     def __init__(self, problem: str, details: str = "") -> None:
         super().__init__(f"{problem}.\n{details}".strip())

@@ -4,6 +4,8 @@ import pytest
 import torch
 from kernels import Kernel
 
+from nbdist.doctor import checks
+
 pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
@@ -68,3 +70,26 @@ def test_g_picks_the_card(notebook):
     notebook.ok("%dist_init -g 1")
     chosen = notebook.pull("str(torch.cuda.get_device_properties(local_rank).uuid)")
     assert chosen == [notebook.value("str(torch.cuda.get_device_properties(1).uuid)")]
+
+
+@pytest.fixture(scope="module", params=["", "--backend nccl"], ids=["default backend", "nccl"])
+def two_ranks(request, tmp_path_factory):
+    """With one card they share it: over gloo by default, and over real NCCL when asked."""
+    with Kernel(tmp_path_factory.mktemp("gpu")) as kernel:
+        kernel.flags = f"-n 2 {request.param}"
+        yield kernel
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("check", checks.CHECKS, ids=lambda check: check.name)
+def test_the_doctor_s_check_holds(two_ranks, check):
+    two_ranks.ok(f"%dist_reset {two_ranks.flags}")
+    check.run(checks.Notebook(two_ranks, 240))
+
+
+def test_a_full_card_leaves_room_for_the_recovery(two_ranks):
+    """The doctor stops at a cap. A new communicator needs memory from outside torch's cache."""
+    two_ranks.ok(f"%dist_reset {two_ranks.flags}")
+    notebook = checks.Notebook(two_ranks, 100)
+    notebook.fails("OutOfMemoryError", checks.HOARD_MEMORY)
+    two_ranks.ok(SUM)

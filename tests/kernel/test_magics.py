@@ -69,6 +69,37 @@ def test_mode_sends_plain_cells_to_the_ranks(kernel):
     assert kernel.value("(from_mode, 'in_mode' in globals())") == [[0, 2], False]
 
 
+@pytest.mark.parametrize("request_", [{"store_history": False}, {"silent": True}], ids=["VS Code", "silent"])
+def test_mode_leaves_an_editor_s_own_requests_in_the_kernel(kernel, request_):
+    kernel.ok("%dist_init\n%dist_mode on")
+    try:
+        kernel.ok("ran_in = __import__('os').getpid()", **request_)
+    finally:
+        kernel.ok("%dist_mode off")
+    assert kernel.value("globals().pop('ran_in', None) == __import__('os').getpid()")
+
+
+def test_a_plain_cell_s_name_error_says_that_the_ranks_have_the_name(kernel):
+    kernel.ok("%%rank 1\nonly_on_one = 1")
+    result = kernel.fails("only_on_one + 1")
+    assert result.error == "NameError"
+    assert "`only_on_one` is on rank 1" in result.printed and "%dist_pull only_on_one" in result.printed
+    assert "Start the cell with %%distributed." in kernel.fails("print(world_size)").printed
+    assert kernel.fails("nowhere_at_all").printed == ""
+    assert "ran in the kernel" not in kernel.fails("%%rank 0\nonly_on_one").text
+
+
+def test_parse_args_in_a_cell_returns_its_defaults(kernel):
+    kernel.ok("""%%distributed
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=0.5)
+parser.add_argument("-f", "--file")
+""")
+    assert kernel.pull("vars(parser.parse_args())") == [{"lr": 0.5, "file": None}] * 2
+    assert "-f" in kernel.value("__import__('sys').argv")
+
+
 def test_names_on_the_ranks_complete(kernel):
     kernel.ok("%%distributed\nonly_on_ranks = torch.nn.Linear(1, 1)")
     assert "only_on_ranks" in kernel.complete("%%distributed\nonly_on_r")

@@ -11,8 +11,9 @@ import pytest
 import run_notebooks
 
 ROOT = Path(__file__).parents[2]
+FIRST = "01_first_mismatch"
 STORIES = {
-    "01_first_mismatch": ["Shape mismatch in broadcast", "[1, 2, 5]", "step 40: loss 0.0000"],
+    FIRST: ["Shape mismatch in broadcast", "[1, 2, 5]", "step 40: loss 0.0000"],
     "02_hang_at_validation": [
         "DDP gradient sync",
         "`continue` at line 5 ran 2 times on rank 0 and never on rank 1",
@@ -56,7 +57,7 @@ def test_it_is_saved_with_its_output(path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", STORIES)
+@pytest.mark.parametrize("name", [pytest.param(FIRST, marks=pytest.mark.core), *list(STORIES)[1:]])
 def test_it_runs(name):
     assert_tells_its_story(name, run_notebooks.run(ROOT / "notebooks" / f"{name}.ipynb"))
 
@@ -79,7 +80,6 @@ def test_an_install_outside_the_checkout_runs_the_first_tutorial(source, tmp_pat
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert python("-c", "import nbdist; print(nbdist.__file__)", executable=installed).startswith(str(site))
     assert (site / "nbdist" / "py.typed").exists()
-    name = "01_first_mismatch"
-    notebook = run_notebooks.run(ROOT / "notebooks" / f"{name}.ipynb", str(installed))
-    assert_tells_its_story(name, notebook)
+    notebook = run_notebooks.run(ROOT / "notebooks" / f"{FIRST}.ipynb", str(installed))
+    assert_tells_its_story(FIRST, notebook)
     assert "<table" in nbformat.writes(notebook)

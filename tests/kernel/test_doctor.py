@@ -1,0 +1,89 @@
+"""`nbdist doctor`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from nbdist import cli
+from nbdist.doctor import checks
+from nbdist.doctor.checks import Check
+from nbdist.doctor.examination import examine
+
+DOCTOR = [sys.executable, "-m", "nbdist", "doctor"]
+
+
+@pytest.mark.slow
+@pytest.mark.core
+@pytest.mark.timeout(600)
+def test_every_check_holds_here(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("NBDIST_NO_CHECK", "1")  # the user's own settings must not change the verdict
+    finished = subprocess.run(
+        [*DOCTOR, "-n", "3", "--report", "out.json"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert [each["verdict"] for each in saved["checks"]] == ["ok"] * 7 + ["skipped"]
+    assert saved["checks"][0]["message"].endswith("3 ranks on cpu (gloo, fork).")
+    for text in [*saved["machine"].values(), *(each["name"] for each in saved["checks"])]:
+        assert text in finished.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_wrong_result_or_a_hang_fails_its_own_check_only(tmp_path, monkeypatch, capsys):
+    def wrong(notebook):
+        notebook.fails("shape_mismatch", "raise KeyError('<b>')")
+
+    def hang(notebook):
+        notebook.passes("Sleeping", "import time\ntime.sleep(600)")
+
+    monkeypatch.setattr(checks, "CHECKS", (Check("wrong", wrong), Check("hang", hang), checks.CHECKS[0]))
+    assert cli.main(["doctor", "--timeout", "5", "--report", str(tmp_path / "out.html")]) == 1
+    printed = capsys.readouterr().out
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    assert any(line.startswith("failed wrong") and "but KeyError was reported" in line for line in lines)
+    assert any(line.startswith("failed hang") and "did not end in time" in line for line in lines)
+    assert "raise KeyError('<b>')" in printed and lines[-1] == "2 ok, 2 failed, 0 skipped."
+    page = (tmp_path / "out.html").read_text()
+    assert "&lt;b&gt;" in page and "<b>" not in page
+
+
+@pytest.mark.slow
+def test_nothing_is_tried_on_ranks_that_did_not_start():
+    start, *rest = examine(checks.CHECKS, "--backend none", on_gpus=True, seconds=60)
+    assert start.verdict == "failed" and "no backend 'none'" in start.details
+    assert [line.verdict for line in rest] == ["skipped"] * len(checks.CHECKS)
+
+
+@pytest.mark.slow
+def test_a_signal_ends_the_kernel_and_its_ranks():
+    with subprocess.Popen(DOCTOR, stdout=subprocess.PIPE, text=True) as doctor:
+        assert any(line.startswith("ok") for line in doctor.stdout)
+        started = psutil.Process(doctor.pid).children(recursive=True)
+        doctor.terminate()
+        assert doctor.wait(60) == 128 + signal.SIGTERM
+    _, alive = psutil.wait_procs(started, timeout=10)
+    assert len(started) >= 3 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-n 1", "at least 2 ranks"),
+        ("-n 1000", "at most 128"),
+        ("--timeout soon", "'soon' is not a time"),
+        ("--backend none", "no backend 'none'"),
+        ("--report out.txt", ".json or .html"),
+        ("--report missing/out.json", "Cannot write"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_runs(flags, cause, capsys):
+    assert cli.main(["doctor", *flags.split()]) == 2
+    printed = capsys.readouterr()
+    assert cause in printed.err and printed.out == ""

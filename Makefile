@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-slow lint notebooks bench
+.PHONY: demo lab test test-slow test-oldest test-newest lint notebooks bench
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python scripts/run_notebooks.py notebooks/01_first_mismatch.ipynb
@@ -20,6 +20,15 @@ test: $(VENV)/.with-test
 
 test-slow: $(VENV)/.with-slow
 	$(BIN)/pytest -m slow -n 2 --dist loadfile
+
+# The core tests, the doctor and the first tutorial on the packages in .ci/oldest.txt or .ci/newest.txt.
+# uv finds each Python or fetches it. It compiles no bytecode, so imports are allowed to write it.
+test-oldest: STACK_PYTHON ?= 3.12
+test-newest: STACK_PYTHON ?= 3.13
+test-oldest test-newest: test-%: $(VENV)/.with-uv
+	$(BIN)/uv venv --quiet --clear --python $(STACK_PYTHON) $(VENV)/$*
+	$(BIN)/uv pip install --quiet --python $(VENV)/$* --requirement .ci/$*.txt --editable ".[demo]"
+	env -u PYTHONDONTWRITEBYTECODE $(VENV)/$*/bin/pytest -m "not slow or core" -n 2 --dist loadfile @.ci/core-tests.txt
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -37,6 +46,11 @@ bench: $(VENV)/.with-bench
 $(VENV)/.with-torch:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/.with-uv:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 	touch $@
 
 $(VENV)/.with-%: pyproject.toml $(VENV)/.with-torch

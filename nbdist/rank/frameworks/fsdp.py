@@ -6,16 +6,15 @@ import sys
 from types import FrameType
 from typing import Any
 
+from nbdist.rank.frameworks import fsdp_names
 from nbdist.rank.frameworks.site import Explainer, Explainers, Site, means
 
 
 def _on_layer(origin: str, action: str) -> Explainer:
     def explain(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
-        layer = frame.f_locals["self"]._module_fqn
-        what = f"`{layer}`" if layer else "the root module"
+        what, identity = fsdp_names.describe(frame.f_locals["self"])
         name = primitive.removesuffix("_into_tensor").removesuffix("_tensor").replace("_", "-")
-        # The name is None until the first forward pass through the root.
-        site.mean(origin, f"FSDP {name} of {action}{what}", () if layer is None else (layer or "(root)",))
+        site.mean(origin, f"FSDP {name} of {action}{what}", identity)
 
     return explain
 

@@ -48,7 +48,7 @@ def start(
 
 def _arguments(shell: Any) -> list[str]:
     """The ranks' `sys.argv`. The kernel's own flags would make `parse_args()` exit, but a user's list is kept."""
-    application = getattr(shell, "parent", None)
+    application = getattr(getattr(shell, "kernel", shell), "parent", None)  # Jupyter's, or the terminal's
     return sys.argv[:1] if sys.argv[1:] == getattr(application, "argv", None) else list(sys.argv)
 
 

@@ -12,7 +12,7 @@ import types
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any
 
-from nbdist.rank.branches import installing, rewriting
+from nbdist.rank.branches import installing
 from nbdist.rank.runtime import Rank
 from nbdist.wire import sources
 
@@ -51,9 +51,11 @@ def run(rank: Rank, command: list[str], is_module: bool) -> None:
     tree = ast.parse(loader.get_source(name), filename)
     if counting and sources.is_users(filename):
         installing.spare_from_compilers(tree, {})
-        rewriting.add_counters(tree, filename)
+        code = installing.compile_counted(tree, filename)
+    else:
+        code = compile(tree, filename, "exec", dont_inherit=True)
     try:
-        exec(compile(tree, filename, "exec", dont_inherit=True), vars(main))
+        exec(code, vars(main))
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from nbdist.diagnosis import silent, torn_steps, verdict
 from nbdist.diagnosis.verdict import Failure
 from nbdist.records.outcome import Ending, Finding, Outcome, RankOutcome
+from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
 from nbdist.records.status import Cause
 from nbdist.records.steps import Steps
@@ -28,6 +29,7 @@ class Run:
     steps: Mapping[int, Steps] = field(default_factory=dict)
     masked: Collection[int] = ()  # raised, and then made a collective while cleaning up
     killed: Collection[int] = ()  # by us
+    lost_link: LinkLost | None = None
     not_reset: Sequence[str] = ()  # a sentence for each thing that the user must build again
     seconds: float = 0.0
     started: float = 0.0
@@ -38,7 +40,10 @@ def outcome_of(run: Run) -> Outcome:
     failure = run.failure
     findings: list[Finding] = []
     if failure:
-        findings += verdict.explain(_with_real_cause(failure, run.masked))
+        if failure.cause == "network" and run.lost_link:
+            findings.append(_lost_link(run.lost_link, run.setting))
+        else:
+            findings += verdict.explain(_with_real_cause(failure, run.masked))
         findings += torn_steps.explain(run.steps, failure.raised, run.setting)
     findings += silent.explain(run.summaries)
     if not failure:
@@ -50,6 +55,14 @@ def outcome_of(run: Run) -> Outcome:
         told += [*_what_lives_on(run.ranks), *run.not_reset]
     aftermath = " ".join(told)
     return Outcome(status, len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started, aftermath)
+
+
+def _lost_link(lost: LinkLost, setting: Setting) -> Finding:
+    title = f"The link between {name_ranks(lost.here)} and {name_ranks(lost.there)} was lost"
+    hint = "Check the network between those machines."
+    if setting.ranks_live_on:
+        hint += " From now on their checks go through the kernel."
+    return Finding("network", "error", (), f"{title}: {lost.why}.", hint, title, suspects=lost.there)
 
 
 def _with_real_cause(failure: Failure, masked: Collection[int]) -> Failure:

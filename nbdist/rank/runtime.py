@@ -20,6 +20,7 @@ from nbdist.rank.gate.groups import Groups
 from nbdist.rank.gate.intercept import Interceptor
 from nbdist.rank.gate.mailbox import Mailbox
 from nbdist.rank.gate.patches import DefaultGroup
+from nbdist.rank.gate.routed_mailbox import RoutedMailbox
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.status import Observer
@@ -27,6 +28,7 @@ from nbdist.rank.steps import StepKeeper
 from nbdist.records import messages
 from nbdist.records.calls import GoAhead
 from nbdist.records.messages import Answer, Descriptors, Setup, Task
+from nbdist.records.routing import RelayThroughKernel
 from nbdist.records.status import Status
 from nbdist.records.steps import Brake
 from nbdist.wire.channel import Channel
@@ -51,7 +53,9 @@ class Rank:
         self._shell: RankShell | None = None
         self._sending = threading.local()
         self._refused = threading.Event()
-        self._mailbox = Mailbox(setup.rank, setup.neighbours, files.mailbox, self.send)
+        posting = (setup.rank, setup.neighbours, files.mailbox, self.send)
+        self._routed = RoutedMailbox(*posting, setup.route) if setup.route else None
+        self._mailbox = self._routed or Mailbox(*posting)
         self.gate = Gate(setup.rank, setup.world_size, self._mailbox, self._refused.set)
         self.ledger = Ledger(setup.rank)
         self.observer = Observer(setup.rank, self.gate, self.ledger)
@@ -113,6 +117,8 @@ class Rank:
         match message:
             case messages.Relay():
                 self._mailbox.deliver(message)
+            case RelayThroughKernel() if self._routed:
+                self._routed.relay_through_kernel()
             case Task():
                 self.job, self.observer.finished_at = message.job, None
                 if message.checks:  # here, so that a brake which follows at once is not undone
@@ -142,7 +148,8 @@ class Rank:
             self._send_status(self.job, asked=False, deep=False)
 
     def _send_status(self, job: int, asked: bool, deep: bool) -> None:
-        self.send(messages.Polled(job, self._status(deep), asked, deep))
+        traffic = self._routed.traffic() if self._routed else None
+        self.send(messages.Polled(job, self._status(deep), asked, deep, traffic))
 
     def _status(self, deep: bool) -> Status:
         for _ in range(5):

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal
 
 from nbdist.records.asking import Reply, Request
 from nbdist.records.frames import Raised, Stack
+from nbdist.records.routing import Route, Traffic
 from nbdist.records.status import Status
 from nbdist.records.steps import Steps, Unfinished
 from nbdist.records.summary import Summary
@@ -32,6 +33,7 @@ class Setup:
     neighbours: tuple[int, ...] = ()  # the ranks that share this host's mailbox, this one included
     cores: tuple[int, ...] = ()  # to be pinned to
     inherited: dict[str, Any] = field(default_factory=dict)  # see wire.inheritance
+    route: Route | None = None  # None: posts for other nodes go through the kernel
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,7 @@ class Polled:
     status: Status
     asked: bool = True  # False: sent at once because a call was refused
     deep: bool = False
+    traffic: Traffic | None = None  # counted before the status was read
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from nbdist.diagnosis import long_waits
 from nbdist.records.calls import Call, Wait
 from nbdist.records.frames import Frame
 from nbdist.records.messages import Done
+from nbdist.records.routing import Traffic
 from nbdist.records.status import Status
 from nbdist.world.supervise.verdict import Scene, Verdict, decide
 
@@ -66,3 +67,11 @@ def test_a_long_wait_is_told_with_both_lines():
         "Rank 0 has waited 10 s for rank 1 in barrier at Cell 1, line 2. "
         "Rank 1 is at Cell 1, line 5: `time.sleep(1)`. Still waiting."
     )
+
+
+def test_a_post_that_is_still_on_its_way_is_no_hang():
+    def scene(heard):
+        traffic = {rank: Traffic({frozenset((0, 1)): 1}, {1 - rank: heard}, frozenset([rank])) for rank in (0, 1)}
+        return dataclasses.replace(CYCLE, traffic=traffic)
+
+    assert ends((1, scene(0)), (9, scene(0)), (9.1, scene(1))) == [None, None, "hang"]

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import hmac
 import os
 import socket
 import sys
@@ -20,10 +22,12 @@ import torch
 from nbdist.errors import DistributedError, UsageError
 from nbdist.records.messages import Exited, Notice
 from nbdist.records.requests import Surroundings
+from nbdist.records.routing import Route, Wiring
 from nbdist.wire.invitation import Invitation
 from nbdist.wire.signed import Forged, SignedChannel
 from nbdist.world.attach import allocation, link, node
 from nbdist.world.attach.link import Application, Assignment
+from nbdist.world.attach.router import NodeRouter
 from nbdist.world.launch import fork_check, hardware
 from nbdist.world.launch.process import RankProcess
 
@@ -33,17 +37,23 @@ _BURIAL_SECONDS = 3.0
 
 
 class Agent:
+    """One attached rank's parent, and its link to the kernel."""
+
     def __init__(self, path: str, invitation: Invitation) -> None:
         self._path, self._invitation = path, invitation
         self._process: RankProcess | None = None
         self._buried = threading.Event()
+        self._routing_key = hmac.digest(invitation.key, b"routing", "sha256")
+        self._routes = False  # for its node
         self._fate = ""  # what the kernel is told in place of our own SIGKILL
 
     def serve(self) -> None:
         """Returns when the kernel shuts its world down. Otherwise raises UsageError or DistributedError."""
         with contextlib.ExitStack() as leaving:
             application = self._apply(leaving)
-            self._channel = self._connect()
+            self._channel, self._router = self._connect()
+            if isinstance(application, Application):
+                application = dataclasses.replace(application, router=self._router.address)
             leaving.callback(self._channel.hang_up)
             try:
                 self._channel.send((socket.gethostname(), link.versions()))
@@ -75,7 +85,7 @@ class Agent:
             given, hardware.this_machine(), str(torch.__version__), node.network(), self._mailbox.identity, port
         )
 
-    def _connect(self) -> SignedChannel:
+    def _connect(self) -> tuple[SignedChannel, NodeRouter]:
         invited = self._invitation
         place = f"{invited.address}, port {invited.port}"
         stale = f"{self._path} is stale: run `%dist_init --attach` again, and use the file that it writes."
@@ -95,7 +105,9 @@ class Agent:
                 advice = f"It listens on {invited.kernel_host} only: give it --host ADDR, or open a tunnel. Or {stale}"
             raise UsageError(f"No notebook is waiting at {place} ({why}). {advice}") from None
         channel.patience = None
-        return channel
+        # On the interface that leads to the kernel: loopback, unless the kernel was told to listen beyond it.
+        report = functools.partial(self._relay, -1)
+        return channel, NodeRouter(connection.getsockname()[0], connection.family, self._routing_key, report)
 
     def _obey(self) -> str:
         while not isinstance(message := self._channel.receive(), str):
@@ -104,6 +116,9 @@ class Agent:
                     self._start(message)
                 except (UsageError, OSError) as error:
                     self._relay(message.setup.rank, Exited(f"failed ({str(error).rstrip('.')})"))
+            elif isinstance(message, Wiring):
+                self._routes = True
+                self._channel.send(self._router.wire(message))
             elif self._process is None:
                 continue
             elif isinstance(message, link.Kill):
@@ -117,6 +132,10 @@ class Agent:
 
     def _start(self, assignment: Assignment) -> None:
         setup = assignment.setup
+        if setup.route:
+            setup = dataclasses.replace(setup, route=Route(setup.route.address, self._routing_key))
+        if not (setup.route and self._routes):
+            self._router.stop_listening()
         self._mailbox.unlink()  # every rank has opened it by now
         _follow(assignment.surroundings)
         if setup.store_port is None and "GLOO_SOCKET_IFNAME" not in os.environ:

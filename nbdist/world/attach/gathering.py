@@ -19,6 +19,7 @@ from nbdist.records.words import grouped, name_ranks, sentence
 from nbdist.wire import invitation, sources
 from nbdist.world.attach.link import Application, Assignment, RemoteRank
 from nbdist.world.attach.listener import Arrival, Listener
+from nbdist.world.attach.switchboard import Switchboard
 from nbdist.world.console.terminal import Console
 from nbdist.world.launch import placement
 from nbdist.world.launch.placement import Plan, Seat
@@ -50,7 +51,7 @@ def gather(
         finally:
             listener.close("The notebook is no longer waiting for ranks.")
         yield (
-            _assign(rank_set, options, joined, inherited, console),
+            _assign(rank_set, options, joined, inherited, console, meanwhile),
             _watching_meeting(joined[0][1], console, meanwhile),
         )
     except BaseException as error:
@@ -119,7 +120,14 @@ def _accepted(arrival: Arrival, size: int, joined: Joined) -> Application:
     return application
 
 
-def _assign(rank_set: RankSet, options: Options, joined: Joined, inherited: dict[str, Any], console: Console) -> Plan:
+def _assign(
+    rank_set: RankSet,
+    options: Options,
+    joined: Joined,
+    inherited: dict[str, Any],
+    console: Console,
+    meanwhile: Callable[[], None],
+) -> Plan:
     ranks = range(rank_set.size)
     links, applications = zip(*(joined[rank] for rank in ranks), strict=True)
     seats = _seats(joined)
@@ -132,6 +140,12 @@ def _assign(rank_set: RankSet, options: Options, joined: Joined, inherited: dict
     neighbours = grouped(ranks, lambda rank: applications[rank].mailbox)
     surroundings = _surroundings()
     rank_set.links.update(enumerate(links))
+    switchboard = Switchboard(rank_set)
+    for rank, link in enumerate(links):
+        link.listen(rank, switchboard.deliver)
+    routes = switchboard.link_nodes(list(neighbours.values()), applications, meanwhile)
+    if switchboard.problem:
+        console.notice(f"Checks between nodes go through the kernel, which is slower: {switchboard.problem}.")
     for rank, link, application, seat, host_plan in zip(ranks, links, applications, seats, host_plans, strict=True):
         numbers = {
             "RANK": rank,
@@ -154,8 +168,8 @@ def _assign(rank_set: RankSet, options: Options, joined: Joined, inherited: dict
             neighbours=tuple(neighbours[application.mailbox]),
             cores=plan.cores[rank] if plan.cores else (),
             inherited=inherited,
+            route=routes.get(rank),
         )
-        link.listen(rank, rank_set.deliver)
         link.send(Assignment(setup, host_plan, options.start_method, surroundings))
     return plan
 

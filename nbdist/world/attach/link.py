@@ -13,6 +13,7 @@ from typing import Any
 import nbdist
 from nbdist.records.messages import Exited, Printed, Setup
 from nbdist.records.requests import Surroundings
+from nbdist.records.routing import Address
 from nbdist.records.words import duration
 from nbdist.wire.signed import Forged, SignedChannel, Silent
 from nbdist.world.attach.allocation import Allocation
@@ -36,16 +37,21 @@ def versions() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Application:
+    """What an agent says of itself and its machine."""
+
     allocation: Allocation
     machine: Machine
     torch: str
     network: str  # equal for ranks that have one loopback interface
     mailbox: str  # equal for ranks that have one mailbox file open
     store_port: int | None  # rank 0's, on loopback
+    router: Address = ("127.0.0.1", 0)
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """Tells an agent to start its rank."""
+
     setup: Setup
     plan: Plan  # for its host
     start_method: str  # as it was asked for

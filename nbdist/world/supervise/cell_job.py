@@ -18,6 +18,7 @@ from nbdist.records import messages
 from nbdist.records.asking import Request
 from nbdist.records.calls import GoAhead
 from nbdist.records.messages import Task
+from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Live, Status
 from nbdist.records.steps import DropUnfinished
@@ -54,6 +55,7 @@ class CellJob(Job):
         self._polls = Polls(rank_set, task.job, self.started)
         self._alignment = Alignment(rank_set, task.job)
         self._stopped: Stopped | None = None
+        self._lost_link: LinkLost | None = None
         self._stack_requests: list[Future[dict[int, Status]]] = []
         self._long_waits: set[object] = set()  # the places that the user has been told of
 
@@ -77,7 +79,7 @@ class CellJob(Job):
     def _run(self) -> None:
         decided = self._watch()
         if decided.end and decided.end != "ok":
-            self._stopped = stopped = Stopped(decided.end, decided.limit, self._absences())
+            self._stopped = stopped = Stopped(decided.end, decided.limit, self._absences(), self._lost_link)
             self._take_snapshot(stopped)
             self.phase = Phase.ALIGNING
             self._answer_stack_requests(stopped.snapshot)
@@ -98,6 +100,8 @@ class CellJob(Job):
         super()._handle(rank, message)
         self._polls.hear(rank, message)
         self._alignment.hear(rank, message)
+        if isinstance(message, LinkLost) and message.at >= self.started:
+            self._lost_link = message
 
     def _conclude(self) -> None:
         if not self.answered.is_set():
@@ -147,6 +151,8 @@ class CellJob(Job):
             seconds=self.seconds,
             timeout=self.timeout,
             collective_timeout=self._collective_timeout,
+            traffic=self._polls.traffic,
+            link_lost_at=self._lost_link.at if self._lost_link else None,
         )
 
     def _tell_of_long_waits(self) -> None:

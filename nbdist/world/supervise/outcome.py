@@ -9,6 +9,7 @@ from nbdist.diagnosis.run import Run
 from nbdist.diagnosis.verdict import Failure
 from nbdist.records.evidence import Evidence
 from nbdist.records.outcome import RankOutcome, RankState
+from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Cause, Status
 from nbdist.world.supervise import dumps
@@ -22,6 +23,7 @@ class Stopped:
     cause: Cause
     limit: float
     gone: dict[int, Absence]
+    lost_link: LinkLost | None = None
     snapshot: dict[int, Status] = field(default_factory=dict)  # deep, from the moment of failure
     evidence: dict[int, Evidence] = field(default_factory=dict)
     not_reset: list[str] = field(default_factory=list)
@@ -49,6 +51,7 @@ def run_of(job: Job, stopped: Stopped | None, statuses: Mapping[int, Status], be
         steps={rank: done.steps for rank, done in job.done.items() if rank not in dead},
         masked=[rank for rank in raised if job.done[rank].masked],
         killed=job.killed,
+        lost_link=stopped.lost_link if stopped else None,
         not_reset=stopped.not_reset if stopped else (),
         seconds=job.seconds,
         started=began,

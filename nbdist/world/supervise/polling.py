@@ -8,6 +8,7 @@ from typing import Any
 
 from nbdist.records import messages
 from nbdist.records.frames import Stack
+from nbdist.records.routing import Traffic
 from nbdist.records.status import Status
 from nbdist.world.rank_set import RankSet
 from nbdist.world.supervise import dumps
@@ -27,6 +28,7 @@ class Polls:
         self.as_of: dict[int, float] = {}  # when the poll behind each status was sent
         self.asked_at: dict[int, float] = {}  # of the poll that each rank has yet to answer
         self.changed_at: dict[int, float] = {}  # when each rank began to run, wait or prompt
+        self.traffic: dict[int, Traffic | None] = {}
         self.done_at: dict[int, float] = {}
         self.mute: list[int] = []  # did not answer the last snapshot
         self.due = started + _HURRIED_POLL_SECONDS
@@ -51,6 +53,7 @@ class Polls:
                 self._deep[rank] = message.status
             elif message.asked:
                 self.statuses[rank], self.as_of[rank] = message.status, self.asked_at.pop(rank, 0.0)
+                self.traffic[rank] = message.traffic
             else:
                 self.due = now  # a call was refused
         elif isinstance(message, messages.Dumped) and rank not in self._deep:

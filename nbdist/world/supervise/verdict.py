@@ -10,10 +10,12 @@ from typing import Any, Literal
 from nbdist.diagnosis import waits
 from nbdist.records.calls import Wait
 from nbdist.records.messages import Done
+from nbdist.records.routing import Traffic
 from nbdist.records.status import Cause, Status
 
 STEADY_SECONDS = 0.15  # a hang must look the same in two polls this far apart
 PEERS_MAY_RAISE_SECONDS = 0.5
+LOST_NODE_SECONDS = 0.5  # a link ends a moment before its node is known to be gone
 LATECOMER_SECONDS = 0.7  # for the last members of a refused call, so that the minority can be told
 
 
@@ -33,6 +35,8 @@ class Scene:
     seconds: float = 0.0  # on the cell's own clock, which stands still at a prompt
     timeout: float | None = None
     collective_timeout: float | None = None
+    traffic: Mapping[int, Traffic | None] = field(default_factory=dict)
+    link_lost_at: float | None = None
 
     @property
     def unfinished(self) -> set[int]:
@@ -69,6 +73,8 @@ def decide(scene: Scene, now: float, last: Verdict) -> Verdict:
         return dataclasses.replace(verdict, end="exception" if raised else "interrupt")
     if scene.debugging:
         return verdict  # a failure elsewhere must not end the user's session
+    if scene.link_lost_at is not None and len(scene.ranks) > 1:  # with posts lost, nothing below can be trusted
+        return dataclasses.replace(verdict, end="network" if now - scene.link_lost_at > LOST_NODE_SECONDS else None)
     if raised:
         return _after_exception(scene, now, verdict)
     if refused := waits.refused_calls(scene.statuses):
@@ -124,11 +130,21 @@ def _on_hang(scene: Scene, now: float, verdict: Verdict) -> Verdict:
     settled = all(rank in scene.done or rank not in scene.ranks or scene.statuses[rank].waits for rank in halted)
     if not settled or any(scene.as_of[rank] <= verdict.halted_at + STEADY_SECONDS for rank in halted):
         return verdict
+    if any(_may_be_on_its_way(scene, wait) for wait in hopeless):
+        return verdict
     lanes = waits.lanes_worth_trying(hopeless)
     calls = {(wait.lane, wait.call.serial) for wait in hopeless if wait.lane in lanes}
     if calls <= verdict.tried:
         return dataclasses.replace(verdict, end="hang")
     return dataclasses.replace(verdict, go_ahead=lanes, tried=verdict.tried | calls, halted=None)
+
+
+def _may_be_on_its_way(scene: Scene, wait: Wait) -> bool:
+    """A post that goes directly between nodes can be slower than the statuses."""
+    rank = wait.call.rank
+    own = scene.traffic.get(rank)
+    peers = ((peer, scene.traffic.get(peer)) for peer in wait.missing if peer not in scene.dead)
+    return own is not None and any(theirs and theirs.sent_to(rank) > own.heard.get(peer, 0) for peer, theirs in peers)
 
 
 def _on_limits(scene: Scene, now: float, verdict: Verdict) -> Verdict:

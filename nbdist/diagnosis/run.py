@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.diagnosis import silent, torn_steps, verdict
+from nbdist.diagnosis import losses, silent, torn_steps, verdict
 from nbdist.diagnosis.verdict import Failure
+from nbdist.records.leftovers import Loss
 from nbdist.records.outcome import Ending, Finding, Outcome, RankOutcome
 from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
@@ -34,6 +35,7 @@ class Run:
     seconds: float = 0.0
     started: float = 0.0
     setting: Setting = Setting.CELL
+    losses: Sequence[Loss] = ()  # what the recovery could not keep
 
 
 def outcome_of(run: Run) -> Outcome:
@@ -45,6 +47,7 @@ def outcome_of(run: Run) -> Outcome:
         else:
             findings += verdict.explain(_with_real_cause(failure, run.masked))
         findings += torn_steps.explain(run.steps, failure.raised, run.setting)
+        findings += losses.explain(run.losses, findings[0].calls if findings else ())
     findings += silent.explain(run.summaries)
     if not failure:
         findings += silent.straggler(run.summaries, run.seconds, run.setting)

@@ -16,17 +16,17 @@ import torch
 from nbdist.log import logger
 from nbdist.rank.execution.output import Output
 from nbdist.rank.gate.agreement import Gate
+from nbdist.rank.gate.default_group import DefaultGroup
 from nbdist.rank.gate.groups import Groups
 from nbdist.rank.gate.intercept import Interceptor
 from nbdist.rank.gate.mailbox import Mailbox
-from nbdist.rank.gate.patches import DefaultGroup
 from nbdist.rank.gate.routed_mailbox import RoutedMailbox
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.status import Observer
 from nbdist.rank.steps import StepKeeper
 from nbdist.records import messages
-from nbdist.records.calls import GoAhead
+from nbdist.records.calls import Expire, GoAhead
 from nbdist.records.messages import Answer, Descriptors, Setup, Task
 from nbdist.records.routing import RelayThroughKernel
 from nbdist.records.status import Status
@@ -67,7 +67,7 @@ class Rank:
         threading.Thread(target=self._report_refusals, name="nbdist-refusals", daemon=True).start()
 
     def adopt_default_group(self, store: Any) -> None:
-        self.groups = Groups(self.number, store)
+        self.groups = Groups(self.number, store, self.device)
         self.interceptor = Interceptor(self.number, self.gate, self.groups, self.ledger)
         self.default_group = DefaultGroup(self.groups, self.interceptor, self.namespace)
 
@@ -102,7 +102,8 @@ class Rank:
 
     def _free_from_backend(self) -> None:
         if self.gate.closed:
-            self.groups.sever()
+            job = self.job
+            self.interceptor.aborts.free_main_thread(lambda: self.job == job and self.observer.finished_at is None)
 
     def _control(self) -> None:
         while True:
@@ -128,14 +129,18 @@ class Rank:
                 self._send_status(job, asked=True, deep=deep)
             case messages.Stop(job, close_gate, in_update_too):
                 if close_gate:
+                    self.interceptor.background.close(took_part=job == self.job)
                     self.gate.close()
                 self.interrupts.request(job, in_update_too)
             case Brake(job, limit):
                 self.send(self.steps.brake(job, limit, self.gate.holds_main, self.gate.progress))
-            case messages.Gone(_, ranks):
+            case messages.Gone(_, ranks, dead):
+                self.interceptor.aborts.note_deaths(dead)
                 self.gate.give_up_on(ranks)
             case GoAhead(lanes):
                 self.gate.go_ahead(lanes)
+            case Expire(lanes):
+                self.gate.expire(lanes)
             case Answer():
                 self.answers.put(message)
             case messages.Shutdown():

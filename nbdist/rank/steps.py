@@ -86,7 +86,8 @@ class StepKeeper:
             self._finished,
             frozenset(rank for ranks in shared.values() for rank in ranks),
             next((_SHARING[origin] for origin in _SHARING if origin in shared), "replicated"),
-            in_update=not self._held and _is_updating(reversed(frames), _SHARING_UPDATES),
+            in_update=not (self._held or _ended_before_update(frames))
+            and _is_updating(reversed(frames), _SHARING_UPDATES),
             in_backward=any(frame.f_code.co_name == "_engine_run_backward" for frame in frames),
             model=next((n for n, v in variables if issubclass(type(v), torch.nn.parallel.DistributedDataParallel)), ""),
             optimizer=next((n for n, v in variables if any(v is each for each in self._optimizers)), ""),
@@ -135,6 +136,10 @@ class StepKeeper:
 
 def _is(frame: FrameType, place: tuple[str, str]) -> bool:
     return frame.f_code.co_name == place[1] and frame.f_code.co_filename.endswith(place[0])
+
+
+def _ended_before_update(frames: list[FrameType]) -> bool:
+    return any("BEFORE_UPDATE" in frame.f_globals for frame in frames)
 
 
 def _is_nested(step: FrameType) -> bool:

@@ -51,7 +51,7 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
         editions.follow_edits(rank.ledger)
     rank.output.repair()
     rank.default_group.restore()
-    rank.groups.begin_cell()
+    rank.interceptor.begin_cell()
     rank.ledger.begin_cell(task.cell)
     rewriting.taken.clear()
     installing.count_in_imports(checks.branches)
@@ -65,7 +65,7 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
         synced = not rank.ledger.origins.isdisjoint(("ddp.gradients", "ddp.hook"))
         with logged("comparing replicas"):  # such as a model whose group was destroyed
             replicas = ddp.replicas(rank.namespace, synced, lasted=time.monotonic() - started > 1)
-    tickets = [each.ticket for each in rank.gate.open_tickets() or ()]
+    tickets = [each.ticket for each in rank.gate.open_tickets()]
     ledger = rank.ledger
     summary = Summary(ledger.count, ledger.suspicions(), replicas, dict(ledger.lost_to), *variables.changes(rank))
     open_calls = any(t.refused or (t.main and not t.note.is_transfer) for t in tickets)

@@ -90,6 +90,7 @@ class Gone:
 
     job: int
     ranks: tuple[int, ...]
+    dead: tuple[int, ...] = ()  # NCCL does not notice a death by itself
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nbdist.diagnosis import long_waits
 from nbdist.diagnosis.run import outcome_of
 from nbdist.records import messages
 from nbdist.records.asking import Request
-from nbdist.records.calls import GoAhead
+from nbdist.records.calls import Expire, GoAhead
 from nbdist.records.messages import Task
 from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
@@ -90,7 +90,7 @@ class CellJob(Job):
             self.phase = Phase.RECOVERING
             found = recovery.collect(self.rank_set, self.ranks, stopped.snapshot, self._ask_in_recovery)
             stopped.evidence = {rank: each for rank, each in found.items() if rank in self.ranks}
-            recovery.renew(self.rank_set, found, self._ask_in_recovery)
+            stopped.losses = recovery.renew(self.rank_set, found, self._ask_in_recovery)
             self._drop_unfinished(stopped)
         self.phase = Phase.FINISHED
         self._answer_stack_requests(self._stopped.snapshot if self._stopped else {})
@@ -128,6 +128,8 @@ class CellJob(Job):
         while not (decided := verdict.decide(self._scene(), time.monotonic(), decided)).end:
             if decided.go_ahead:
                 self.rank_set.send(self.rank_set.alive, GoAhead(decided.go_ahead))
+            for rank, lane, _ in decided.expire:
+                self.rank_set.send([rank], Expire(frozenset([lane])))
             if self._stack_requests:
                 self._answer_stack_requests(self._polls.snapshot(self._listen))
             if time.monotonic() >= self._polls.due:
@@ -197,7 +199,7 @@ class CellJob(Job):
             gone = set(range(rank_set.size)) if everyone else {*rank_set.dead.copy(), *self._polls.mute}
             if gone - given_up:
                 given_up.update(gone)
-                rank_set.send(rank_set.alive, messages.Gone(job, tuple(gone)))
+                rank_set.send(rank_set.alive, messages.Gone(job, tuple(gone), tuple(rank_set.dead.copy())))
             updating = self._alignment.updating(self.unfinished) if everyone else []
             timed_out = stopped.cause in ("timeout", "collective_timeout")
             if forced_at is None and (self._kill_wanted or (timed_out and waited > _LONGEST_UPDATE_SECONDS)):
@@ -219,7 +221,8 @@ class CellJob(Job):
                 self._report_early()
 
         self._await(self.ranks, self.done, meanwhile)
-        rank_set.send(rank_set.alive, messages.Gone(job, tuple(rank_set.dead.copy())))
+        dead = tuple(rank_set.dead.copy())
+        rank_set.send(rank_set.alive, messages.Gone(job, dead, dead))
 
     def _drop_unfinished(self, stopped: Stopped) -> None:
         if left := frozenset(each for done in self.done.values() for each in done.unfinished):

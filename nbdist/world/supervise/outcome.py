@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from nbdist.diagnosis.run import Run
 from nbdist.diagnosis.verdict import Failure
 from nbdist.records.evidence import Evidence
+from nbdist.records.leftovers import Loss
 from nbdist.records.outcome import RankOutcome, RankState
 from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
@@ -27,6 +28,7 @@ class Stopped:
     snapshot: dict[int, Status] = field(default_factory=dict)  # deep, from the moment of failure
     evidence: dict[int, Evidence] = field(default_factory=dict)
     not_reset: list[str] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
 
 
 def run_of(job: Job, stopped: Stopped | None, statuses: Mapping[int, Status], began: float, setting: Setting) -> Run:
@@ -53,6 +55,7 @@ def run_of(job: Job, stopped: Stopped | None, statuses: Mapping[int, Status], be
         killed=job.killed,
         lost_link=stopped.lost_link if stopped else None,
         not_reset=stopped.not_reset if stopped else (),
+        losses=stopped.losses if stopped else (),
         seconds=job.seconds,
         started=began,
         setting=setting,

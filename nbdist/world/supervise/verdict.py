@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,6 +18,8 @@ STEADY_SECONDS = 0.15  # a hang must look the same in two polls this far apart
 PEERS_MAY_RAISE_SECONDS = 0.5
 LOST_NODE_SECONDS = 0.5  # a link ends a moment before its node is known to be gone
 LATECOMER_SECONDS = 0.7  # for the last members of a refused call, so that the minority can be told
+
+Overdue = tuple[int, int, float]  # a wait's rank and lane, and the time of its call
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Verdict:
     end: Cause | Literal["ok"] | None = None
     limit: float = 0.0  # the one that was passed
     go_ahead: frozenset[int] = frozenset()  # lanes whose rooted calls should be tried without their missing members
+    expire: frozenset[Overdue] = frozenset()  # waits that should now raise the timeout which their program catches
+    expired: frozenset[Overdue] = frozenset()
     raised_at: float | None = None
     refused_at: float | None = None
     halted: tuple[tuple[int, int], ...] | None = None  # the ranks of a suspected hang, each with its gate's progress
@@ -63,7 +68,7 @@ class Verdict:
 
 
 def decide(scene: Scene, now: float, last: Verdict) -> Verdict:
-    verdict = dataclasses.replace(last, end=None, go_ahead=frozenset())
+    verdict = dataclasses.replace(last, end=None, go_ahead=frozenset(), expire=frozenset())
     if any(rank in scene.dead and rank not in scene.done for rank in scene.ranks):
         return dataclasses.replace(verdict, end="crash")
     raised = any(done.state != "ok" for done in scene.done.values())
@@ -151,8 +156,13 @@ def _on_limits(scene: Scene, now: float, verdict: Verdict) -> Verdict:
     if scene.timeout is not None and scene.seconds > scene.timeout:
         return dataclasses.replace(verdict, end="timeout", limit=scene.timeout)
     for wait in (wait for status in scene.statuses.values() for wait in status.waits):
-        limit = scene.collective_timeout or wait.limit
+        # The user's own limit fails the cell, whatever the program would catch.
+        own = wait.caught and (wait.limit or math.inf) <= (scene.collective_timeout or math.inf)
+        limit = wait.limit if own else scene.collective_timeout or wait.limit
         counts = wait.blocking and wait.missing and (wait.main or not wait.call.is_point_to_point)
         if counts and limit and min(wait.seconds, now - scene.last_prompt) > limit:
-            return dataclasses.replace(verdict, end="collective_timeout", limit=limit)
+            if not own:
+                return dataclasses.replace(verdict, end="collective_timeout", limit=limit)
+            overdue = {(wait.call.rank, wait.lane, wait.call.time)} - verdict.expired
+            verdict = dataclasses.replace(verdict, expire=verdict.expire | overdue, expired=verdict.expired | overdue)
     return verdict

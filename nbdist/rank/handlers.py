@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbdist.rank import frameworks, recovery
-from nbdist.rank.execution import cells, prompts, scripts, variables
+from nbdist.rank.execution import cells, copies, prompts, scripts, variables
 from nbdist.rank.probes import handlers as probes
 from nbdist.rank.runtime import Rank
 from nbdist.rank.verify import handlers as verify
@@ -13,6 +13,7 @@ from nbdist.records import requests
 from nbdist.records.asking import Request
 from nbdist.records.recovery import GiveEvidence, Recover
 from nbdist.records.steps import DropUnfinished
+from nbdist.records.variables import FindChanged, Refill, TieViews
 from nbdist.records.verify_requests import BeginRun, CallAndKeep, CompareRuns, SaveRun
 
 
@@ -34,6 +35,12 @@ def handle(rank: Rank, request: Request[Any]) -> Any:
             return variables.follow_kernel(rank, changes)
         case requests.ReceiveVariables(parcel, for_ranks):
             return variables.receive(rank, parcel, for_ranks)
+        case FindChanged():
+            return copies.find_changed(rank, request)
+        case Refill():
+            return copies.refill(rank, request)
+        case TieViews():
+            return copies.tie_views(rank, request)
         case requests.Complete(text):
             return variables.complete(rank, text)
         case requests.PostMortem():

@@ -13,9 +13,9 @@ from typing import Any
 
 from nbdist.log import logged
 from nbdist.rank import exceptions, frameworks, handlers, stacks
-from nbdist.rank.branches import installing, rewriting
+from nbdist.rank.branches import counters, installing
 from nbdist.rank.execution import prompts, variables
-from nbdist.rank.frameworks import ddp
+from nbdist.rank.frameworks import checkpointing, ddp
 from nbdist.rank.gate.agreement import Released
 from nbdist.rank.probes import editions
 from nbdist.rank.runtime import Rank
@@ -53,7 +53,8 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     rank.default_group.restore()
     rank.interceptor.begin_cell()
     rank.ledger.begin_cell(task.cell)
-    rewriting.taken.clear()
+    counters.reset()
+    checkpointing.begin_cell()
     installing.count_in_imports(checks.branches)
     rank.interceptor.checks = checks
     started = time.monotonic()

@@ -69,7 +69,8 @@ class Coordinator:
                 raise KeyboardInterrupt
 
         self.plan = start.start(self.rank_set, self.options, self.plan, self._namespace, self.console, meanwhile)
-        self.sync = Sync(self._namespace, self.size, forked=self.plan.start_method == "fork")
+        forked = self.plan.start_method == "fork"
+        self.sync = Sync(self._namespace, self.size, forked, self._ask_the_living, self.plan.devices[0])
         for notice in dict.fromkeys(
             [*self.plan.notices, *(n for r in self.rank_set.ready.values() for n in r.notices)]
         ):
@@ -101,7 +102,8 @@ class Coordinator:
         with self._turn():
             ranks = self._select(self.rank_set.alive)
             self._follow_surroundings()
-            self.sync.push(values, ranks, self._deliver)
+            for notice in self.sync.push(values, ranks, self._deliver):
+                self.console.notice(notice)
 
     def pull(self, expression: str, *, ranks: Ranks = None) -> list[Any]:
         """An expression's value on each rank, with tensors on the CPU. A dead rank's is None."""
@@ -236,8 +238,8 @@ class Coordinator:
         return chosen
 
     def _follow_surroundings(self) -> None:
-        if changes := self.sync.surroundings(host.history()):
-            self._ask(requests.FollowKernel(changes), self.rank_set.alive)
+        for notice in self.sync.follow_surroundings(host.history()):
+            self.console.notice(notice)
 
     def _update(self, usage: names.Usage, ranks: Collection[int]) -> None:
         self._follow_surroundings()
@@ -250,6 +252,9 @@ class Coordinator:
         errors = [done.exception for done in replies.values() if done.exception]
         self._select(ranks)  # names any that died of it
         return f"{errors[0].type}: {errors[0].message}" if errors else ""
+
+    def _ask_the_living(self, request: Request[Reply], ranks: Collection[int]) -> dict[int, Done[Reply]]:
+        return self._ask(request, [rank for rank in self.rank_set.alive if rank in ranks])
 
     def _ask(
         self,

@@ -36,6 +36,7 @@ class Run:
     started: float = 0.0
     setting: Setting = Setting.CELL
     losses: Sequence[Loss] = ()  # what the recovery could not keep
+    training: Sequence[Finding] = ()  # judged while it ran
 
 
 def outcome_of(run: Run) -> Outcome:
@@ -48,7 +49,7 @@ def outcome_of(run: Run) -> Outcome:
             findings += verdict.explain(_with_real_cause(failure, run.masked))
         findings += torn_steps.explain(run.steps, failure.raised, run.setting)
         findings += losses.explain(run.losses, findings[0].calls if findings else ())
-    findings += silent.explain(run.summaries)
+    findings += [*silent.explain(run.summaries), *run.training]
     if not failure:
         findings += silent.straggler(run.summaries, run.seconds, run.setting)
         return Outcome("ok", len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started)

@@ -9,11 +9,24 @@ from nbdist.diagnosis.describe import doing, minority, sides
 from nbdist.records.calls import Call
 from nbdist.records.outcome import Finding
 from nbdist.records.setting import Setting
-from nbdist.records.summary import Replica, Summary, Suspicion
+from nbdist.records.summary import Summary, Suspicion
 from nbdist.records.words import duration, grouped, name_ranks, quoted, sentence
 
 _LONG_CELL_SECONDS = 5.0
 _LARGE_SHARE = 0.3
+# What was combined, and the remedy, by the call's origin.
+_COMBINED = {
+    "key": ("dictionary keys", "Loop over the same keys in the same order on every rank: `sorted(d)`."),
+    "ddp.setup": (
+        "parameters or buffers",
+        "Build the same model, in the same order, on every rank before wrapping it.",
+    ),
+    "ddp.buffers": (
+        "buffers",
+        "DDP pairs buffers by position. Register the same ones in the same order on every rank.",
+    ),
+}
+_LAYERS = ("layers", "A sharded model must run the same layers on every rank. Broadcast any random choice.")
 
 
 def explain(summaries: Mapping[int, Summary]) -> list[Finding]:
@@ -23,7 +36,6 @@ def explain(summaries: Mapping[int, Summary]) -> list[Finding]:
         *_non_finite(by_kind.get("non_finite", [])),
         *_identities(by_kind.get("identity_mismatch", [])),
         *_strides(by_kind.get("strided_tensor", [])),
-        *_drift(summaries),
     ]
 
 
@@ -46,35 +58,40 @@ def _non_finite(suspicions: Sequence[Suspicion]) -> list[Finding]:
 
 def _identities(suspicions: Sequence[Suspicion]) -> list[Finding]:
     findings: dict[object, Finding] = {}
+    wrapped: set[str] = set()  # the names that were already paired wrongly at DDP's construction
     for suspected in grouped(suspicions, lambda each: _meeting(each.call)).values():
         met = [each.call for each in suspected]
         first = met[0]
         if len({call.identity for call in met}) < 2 or (first.origin == "key" and _keys_may_differ(suspected)):
             continue
-        shared = set.intersection(*(set(call.identity) for call in met))
-        reordered = all(set(call.identity) == shared for call in met)
-
-        def passes(call: Call, shared: set[str] = shared, reordered: bool = reordered) -> str:
-            own = [name for name in call.identity if reordered or name not in shared]
-            return quoted(own, 4) or "no more than the others"
-
-        message = sentence(sides(met, passes, "passed", "passed")) + "."
-        if first.origin == "key":
-            what, hint = "dictionary keys", "Loop over the same keys in the same order on every rank: `sorted(d)`."
-        elif first.origin == "ddp.setup":
-            what, hint = "parameters", "Build the same model, in the same order, on every rank before wrapping it."
-        else:
-            what, hint = (
-                "layers",
-                "A sharded model must run the same layers on every rank. Broadcast any random choice.",
-            )
-        title = f"Different {what} were combined in {first.op}"
-        finding = Finding(
-            "identity_mismatch", "warning", minority(met, lambda c: c.identity), message, hint, title, tuple(met)
-        )
-        cause = (first.file, first.line) if first.origin in ("key", "ddp.setup") else first.origin.partition(".")[0]
-        findings.setdefault(cause, finding)
+        framework = first.origin.partition(".")[0]
+        if framework == "fsdp" and len({(call.identity[:1], call.purpose) for call in met}) < 2:
+            continue  # the same module, though the ranks sharded theirs in different orders
+        if first.origin == "ddp.buffers" and wrapped.issuperset(first.identity):
+            continue
+        if first.origin == "ddp.setup":
+            wrapped.update(name for call in met for name in call.identity)
+        what, hint = _COMBINED.get(first.origin, _LAYERS)
+        separate_roots = framework == "fsdp" and len({call.identity[:1] for call in met}) == 1
+        message = sides(met, doing, "ran", "ran") if separate_roots else _what_each_passed(met)
+        title, odd = f"Different {what} were combined in {first.op}", minority(met, lambda call: call.identity)
+        finding = Finding("identity_mismatch", "warning", odd, f"{sentence(message)}.", hint, title, tuple(met))
+        findings.setdefault((first.file, first.line) if first.origin in _COMBINED else framework, finding)
     return list(findings.values())
+
+
+def _what_each_passed(met: Sequence[Call]) -> str:
+    def names(call: Call) -> tuple[str, ...]:
+        return call.identity[:1] if call.origin.startswith("fsdp.") else call.identity  # the rest is a number
+
+    shared = set.intersection(*(set(names(call)) for call in met))
+    if all(set(names(call)) == shared for call in met):  # only the order differs
+        shared -= {name for column in zip(*map(names, met), strict=False) if len(set(column)) > 1 for name in column}
+
+    def own(call: Call) -> str:
+        return quoted([name for name in names(call) if name not in shared], 4) or "no more than the others"
+
+    return sides(met, own, "passed", "passed")
 
 
 def _keys_may_differ(suspected: Sequence[Suspicion]) -> bool:
@@ -99,37 +116,6 @@ def _strides(suspicions: Sequence[Suspicion]) -> list[Finding]:
         title = f"A non-contiguous tensor went to {call.op}"
         findings.append(
             Finding("strided_tensor", "warning", ranks, message, hint, title, tuple(each.call for each in same))
-        )
-    return findings
-
-
-def _drift(summaries: Mapping[int, Summary]) -> list[Finding]:
-    held = [(rank, replica) for rank in sorted(summaries) for replica in summaries[rank].replicas]
-    findings = []
-    for copies in grouped(held, lambda item: (item[1].group_name, item[1].group[0], item[1].ordinal)).values():
-        replicas: dict[int, Replica] = dict(copies)
-        first = copies[0][1]
-        checksums = {rank: replica.checksums for rank, replica in copies}
-        versions = sorted(grouped(replicas, checksums.__getitem__).values(), key=len, reverse=True)
-        if len(versions) < 2 or not any(replica.changed for replica in replicas.values()):
-            continue
-        tables = [dict(replicas[ranks[0]].checksums) for ranks in versions]
-        names = [name for name in tables[0] if any(table.get(name) != tables[0][name] for table in tables)]
-        odd = versions[0 if len(versions[0]) == len(versions[1]) else 1 :]
-        model = f"`{first.name}`" if first.name else "a DDP model"
-        if any(replica.synced for replica in replicas.values()):
-            hint = "Look for an update that only some ranks make: a skipped optimizer step, or unequal learning rates."
-        else:
-            hint = "No gradient was synced here. Train through the DDP wrapper, not `.module`, on every rank."
-        findings.append(
-            Finding(
-                "replica_drift",
-                "warning",
-                tuple(sorted(rank for ranks in odd for rank in ranks)),
-                f"{quoted(names)} {'differs' if len(names) == 1 else 'differ'} between {name_ranks(replicas)}.",
-                f"{hint} To make them equal again, broadcast each parameter.",
-                title=f"The replicas of {model} have drifted apart",
-            )
         )
     return findings
 

@@ -40,18 +40,21 @@ def explain(steps: Mapping[int, Steps], raised: Collection[int], setting: Settin
     return [Finding("torn_step", "warning", tuple(behind), " ".join(told), hint, title)]
 
 
+def copy_state(model: str, optimizer: str, source: int) -> str:
+    return (
+        f"Before you train on, copy rank {source}'s state to all, in a distributed cell: "
+        f"`state = [{model}.state_dict(), {optimizer}.state_dict()]; "
+        f"dist.broadcast_object_list(state, src={source}); "
+        f"{model}.load_state_dict(state[0]); {optimizer}.load_state_dict(state[1])`"
+    )
+
+
 def _remedy(behind: Mapping[int, Steps], whole: Mapping[int, Steps], one_behind: bool) -> str:
     everyone = [*whole.values(), *behind.values()]
     optimizer = next((each.optimizer for each in everyone if each.optimizer), "optimizer")
     model = next((each.model for each in everyone if each.model), "model")
     if whole and all(each.sharing == "replicated" for each in everyone):
-        source = min(whole)
-        return (
-            f"Before you train on, copy rank {source}'s state to all, in a distributed cell: "
-            f"`state = [{model}.state_dict(), {optimizer}.state_dict()]; "
-            f"dist.broadcast_object_list(state, src={source}); "
-            f"{model}.load_state_dict(state[0]); {optimizer}.load_state_dict(state[1])`"
-        )
+        return copy_state(model, optimizer, min(whole))
     can_finish = one_behind and all(each.sharing == "sharded" for each in everyone)
     if can_finish and not any(each.in_update or each.in_backward for each in behind.values()):
         ranks = rank_ranges(behind).replace(" ", "")

@@ -25,6 +25,7 @@ from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.status import Observer
 from nbdist.rank.steps import StepKeeper
+from nbdist.rank.training.watch import TrainingWatch
 from nbdist.records import messages
 from nbdist.records.calls import Expire, GoAhead
 from nbdist.records.messages import Answer, Descriptors, Setup, Task
@@ -60,6 +61,7 @@ class Rank:
         self.ledger = Ledger(setup.rank)
         self.observer = Observer(setup.rank, self.gate, self.ledger)
         self.steps = StepKeeper(self.ledger)
+        self.training = TrainingWatch(self)
         self.interrupts = Interrupts(self.gate, self.steps, self._free_from_backend)
         self.steps.install(self.interrupts.end_hold)
         self.output = Output(files.stdout, files.stderr, self._print)

@@ -15,7 +15,7 @@ from nbdist.log import logged
 from nbdist.rank import exceptions, frameworks, handlers, stacks
 from nbdist.rank.branches import counters, installing
 from nbdist.rank.execution import prompts, variables
-from nbdist.rank.frameworks import checkpointing, ddp
+from nbdist.rank.frameworks import checkpointing
 from nbdist.rank.gate.agreement import Released
 from nbdist.rank.probes import editions
 from nbdist.rank.runtime import Rank
@@ -57,18 +57,14 @@ def _run_users_code(rank: Rank, task: Task, checks: Checks) -> Done[Any]:
     checkpointing.begin_cell()
     installing.count_in_imports(checks.branches)
     rank.interceptor.checks = checks
-    started = time.monotonic()
+    rank.training.begin(task)
     done = run_task(rank, task)
     editions.read_files(rank.ledger)
     rank.default_group.restore()
-    replicas: tuple[Any, ...] = ()
-    if done.state == "ok" and checks.collectives and task.cell:
-        synced = not rank.ledger.origins.isdisjoint(("ddp.gradients", "ddp.hook"))
-        with logged("comparing replicas"):  # such as a model whose group was destroyed
-            replicas = ddp.replicas(rank.namespace, synced, lasted=time.monotonic() - started > 1)
+    rank.training.end(finished=done.state == "ok")
     tickets = [each.ticket for each in rank.gate.open_tickets()]
     ledger = rank.ledger
-    summary = Summary(ledger.count, ledger.suspicions(), replicas, dict(ledger.lost_to), *variables.changes(rank))
+    summary = Summary(ledger.count, ledger.suspicions(), dict(ledger.lost_to), *variables.changes(rank))
     open_calls = any(t.refused or (t.main and not t.note.is_transfer) for t in tickets)
     failure = rank.failure if task.cell and done.state != "ok" else None
     steps = rank.steps.account(failure, rank.namespace)

@@ -8,19 +8,6 @@ from nbdist.records.calls import Call
 
 
 @dataclass(frozen=True)
-class Replica:
-    """Checksums of one DDP model's parameters."""
-
-    name: str
-    ordinal: tuple[int, int]  # the generation, and its place among the models built on its group
-    group_name: str
-    group: tuple[int, ...]
-    checksums: tuple[tuple[str, int], ...]
-    synced: bool  # its gradients were all-reduced in this cell
-    changed: bool  # since the last check
-
-
-@dataclass(frozen=True)
 class Suspicion:
     """A call that went through but may have given wrong numbers."""
 
@@ -36,7 +23,6 @@ class Summary:
 
     collectives: int = 0
     suspicions: tuple[Suspicion, ...] = ()
-    replicas: tuple[Replica, ...] = ()
     lost_to: dict[int, float] = field(default_factory=dict)  # seconds, by the rank that came last
     assigned: tuple[str, ...] = ()
     names: tuple[str, ...] | None = None  # the whole namespace, when it changed

@@ -18,6 +18,7 @@ MOST_FRAMES = 200
 # Functions of ours, known by name because a dead rank's stack is only text.
 RANK_ENTRY = "live_as_rank"  # at the bottom of a rank's main thread
 TASK_ENTRY = "run_task"  # the user's frames begin above it
+PASS_THROUGH = "pass_through"  # wraps a library's method, whose own frames still show
 
 _PACKAGE = f"{importlib.resources.files('nbdist')}{os.sep}"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -88,6 +89,8 @@ def visible(places: Sequence[tuple[str, str]]) -> list[int]:
     kept: list[int] = []
     seen_user = inside = False
     for index, (filename, function) in enumerate(places):
+        if function == PASS_THROUGH and is_ours(filename):
+            continue
         if is_ours(filename) or filename in _DEBUGGER:
             if function == TASK_ENTRY:
                 kept, seen_user = [], False

@@ -2,48 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import re
 import weakref
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 
+from nbdist.log import logged
 from nbdist.rank.frameworks.site import Explainers, Site, means
 from nbdist.records.calls import Call
-from nbdist.records.summary import Replica
 from nbdist.records.words import quoted
 
 _GRADIENTS = "DDP gradient sync"
-_ALWAYS_COMPARED = 1_000_000  # elements; a larger model is compared only after a cell that may have changed it
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SETUP = "DDP comparing and copying parameters at construction"
 
-
-@dataclass
-class _Tracked:
-    ordinal: tuple[int, int]
-    versions: list[tuple[int, int, int]] | None = None
-    checksums: tuple[tuple[str, int], ...] = ()
-
-
-_models: weakref.WeakKeyDictionary[Any, _Tracked] = weakref.WeakKeyDictionary()
-_built: Counter[str] = Counter()
-_generation = 0
+_models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # in the order of their construction
 
 
 def _constructing(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
     model = frame.f_locals["self"]
-    if model not in _models:
-        _built[model.process_group.group_name] += 1
-        _models[model] = _Tracked((_generation, _built[model.process_group.group_name]))
-    names = tuple(name for name, _ in _parameters(model))
-    site.mean("ddp.setup", "DDP comparing and copying parameters at construction", names)
+    _models[model] = None
+    names = tuple(name for name, _ in parameters(model))
+    site.mean("ddp.setup", _SETUP, names)
+
+
+def _copying_state(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
+    """Parameters and buffers are paired by position."""
+    given = frame.f_locals
+    module, ignored = given["module"], given["params_and_buffers_to_ignore"]
+    copied = (*module.named_parameters(), *(module.named_buffers() if given["broadcast_buffers"] else ()))
+    if frame.f_back and frame.f_back.f_code.co_name == "__init__":
+        site.mean("ddp.setup", _SETUP, tuple(name for name, _ in copied if name not in ignored))
 
 
 def _in_backward(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
@@ -52,7 +45,8 @@ def _in_backward(frame: FrameType, site: Site, primitive: str, direct: bool) -> 
 
 
 def _broadcasting_buffers(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
-    site.mean("ddp.buffers", "DDP buffer broadcast in forward")
+    names = tuple(getattr(frame.f_locals["self"], "named_module_buffers", ())) if primitive == "broadcast" else ()
+    site.mean("ddp.buffers", "DDP buffer broadcast in forward", names)
 
 
 def _before_forward(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
@@ -67,6 +61,7 @@ EXPLAINERS: Explainers = {
         "_sync_buffers": _broadcasting_buffers,
         "_pre_forward": _before_forward,
     },
+    "torch/distributed/utils.py": {"_sync_module_states": _copying_state},
     "torch/autograd/graph.py": {"_engine_run_backward": _in_backward},
     "ddp_comm_hooks/default_hooks.py": {"_allreduce_fut": _HOOK, "_compress_hook": _HOOK},
     "ddp_comm_hooks/powerSGD_hook.py": {"powerSGD_hook": _HOOK},
@@ -85,7 +80,18 @@ def _ready_models() -> list[Any]:
     return [model for model in list(_models) if hasattr(model, "reducer")]
 
 
-def _parameters(model: Any) -> Iterator[tuple[str, Any]]:
+def group_of(model: Any) -> tuple[str, tuple[int, ...]]:
+    group = model.process_group
+    return group.group_name, tuple(torch.distributed.get_process_group_ranks(group))
+
+
+def lets_replicas_differ(model: Any) -> bool:
+    hooks = [getattr(hook, "__name__", "") for hook, _ in getattr(model, "_comm_hooks", ())]
+    return any("localSGD" in hook or "noop" in hook for hook in hooks)
+
+
+def parameters(model: Any) -> Iterator[tuple[str, Any]]:
+    """Without those that the user told DDP to ignore."""
     ignored = getattr(model, "parameters_to_ignore", ())
     return ((name, p) for name, p in model.module.named_parameters() if name not in ignored)
 
@@ -95,7 +101,7 @@ def name_bucket(call: Call) -> Call:
     if call.origin != "ddp.gradients":
         return call
     names: list[str] = []
-    with contextlib.suppress(Exception):
+    with logged("naming a gradient bucket"):
         names = _bucket_of(call)
     about = f" for {quoted(names, 3)}" if names else ""
     backward = re.search(r"(\w[\w.]*)?backward\([^()]*\)", call.source)
@@ -106,7 +112,7 @@ def name_bucket(call: Call) -> Call:
 def _bucket_of(call: Call) -> list[str]:
     matches = []
     for model in _ready_models():
-        names = {id(p): name for name, p in _parameters(model)}
+        names = {id(p): name for name, p in parameters(model)}
         same_group = model.process_group.group_name == call.group_name
         for bucket in model.reducer._get_zeros_like_grad_buckets() if same_group else ():
             if bucket.buffer().numel() == math.prod(call.shapes[0]):
@@ -133,9 +139,9 @@ def unused_parameters() -> tuple[str, ...]:
     """Those that got no gradient in a backward pass that ran to its end."""
     unused: list[str] = []
     for model in _ready_models():
-        with contextlib.suppress(Exception):
+        with logged("naming unused parameters"):
             listed = re.search(r"indices which did not receive grad for rank \d+: ([\d ]+)", _unfinished_step(model))
-            names = [name for name, p in _parameters(model) if p.requires_grad]
+            names = [name for name, p in parameters(model) if p.requires_grad]
             unused += [names[int(index)] for index in listed.group(1).split()] if listed else []
     return tuple(unused)
 
@@ -143,14 +149,14 @@ def unused_parameters() -> tuple[str, ...]:
 def parameter_at(index: int) -> tuple[str, ...]:
     """The name behind an index in one of the reducer's errors, if only one model can be meant."""
     models = [model for model in _ready_models() if _is_mid_step(model)] or _ready_models()
-    trained = ([name for name, p in _parameters(model) if p.requires_grad] for model in models)
+    trained = ([name for name, p in parameters(model) if p.requires_grad] for model in models)
     found = {names[index] for names in trained if index < len(names)}
     return tuple(found) if len(found) == 1 else ()
 
 
 def non_finite_gradients() -> tuple[str, ...]:
-    parameters = (item for model in _ready_models() for item in _parameters(model))
-    graded = ((name, p.grad) for name, p in parameters if p.grad is not None and not p.grad.is_sparse)
+    named = (item for model in _ready_models() for item in parameters(model))
+    graded = ((name, p.grad) for name, p in named if p.grad is not None and not p.grad.is_sparse)
     return tuple(f"{name}.grad" for name, grad in graded if not bool(grad.isfinite().all()))
 
 
@@ -192,8 +198,8 @@ def _record_graph_again(model: Any) -> None:
     """A static graph is learnt in the first step, which the failure may have cut short on some ranks."""
     model.reducer._remove_autograd_hooks()
     build = getattr(model, "_build_params_for_reducer", None) or model._build_parameters_for_reducer
-    parameters, sparse = build()
-    model._ddp_init_helper(parameters, sparse, model._build_debug_param_to_name_mapping(parameters), True)
+    reduced, sparse = build()
+    model._ddp_init_helper(reduced, sparse, model._build_debug_param_to_name_mapping(reduced), True)
     model.reducer._set_static_graph()
     model.logger._set_static_graph()
     model._static_graph_delay_allreduce_enqueued = False
@@ -202,39 +208,4 @@ def _record_graph_again(model: Any) -> None:
 
 
 def restart_ordinals(generation: int) -> None:
-    """A failure may have let only some ranks build a model. Later ones must still be numbered alike."""
-    global _generation
-    _generation = generation
-    _built.clear()
-
-
-def replicas(namespace: dict[str, Any], synced: bool, lasted: bool) -> tuple[Replica, ...]:
-    found = []
-    for model in _ready_models():
-        hooks = [getattr(hook, "__name__", "") for hook, _ in getattr(model, "_comm_hooks", ())]
-        if any("localSGD" in hook or "noop" in hook for hook in hooks):
-            continue  # these replicas are meant to differ
-        tracked = _models[model]
-        parameters = [(name, p) for name, p in _parameters(model) if type(p) is torch.nn.Parameter]
-        versions = [(p._version, p.data_ptr(), id(p.grad)) for _, p in parameters]
-        before = tracked.checksums
-        small = sum(p.numel() for _, p in parameters) <= _ALWAYS_COMPARED
-        if small or lasted or versions != tracked.versions:
-            tracked.versions, tracked.checksums = versions, _checksums(parameters)
-        name = next((name for name, value in namespace.items() if value is model and name[0] != "_"), "")
-        group = model.process_group
-        ranks = tuple(torch.distributed.get_process_group_ranks(group))
-        changed = before != tracked.checksums
-        found.append(Replica(name, tracked.ordinal, group.group_name, ranks, tracked.checksums, synced, changed))
-    return tuple(found)
-
-
-def _checksums(parameters: list[tuple[str, Any]]) -> tuple[tuple[str, int], ...]:
-    """Sums of the bits as integers: exact, whatever order the device adds them in."""
-    sums = []
-    for _, parameter in parameters:
-        values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
-        bits = values.reshape(-1).view(_BITS[values.element_size()])
-        sums.append(bits.sum(dtype=bits.dtype).long().to(parameters[0][1].device))
-    totals = torch.stack(sums).tolist() if sums else []
-    return tuple(zip((name for name, _ in parameters), totals, strict=True))
+    """Models are numbered within their cell, so a failure leaves nothing to restart."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from nbdist.diagnosis import long_waits
 from nbdist.diagnosis.run import outcome_of
+from nbdist.diagnosis.training.judge import Judge
 from nbdist.records import messages
 from nbdist.records.asking import Request
 from nbdist.records.calls import Expire, GoAhead
@@ -22,6 +23,7 @@ from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
 from nbdist.records.status import Absence, Live, Status
 from nbdist.records.steps import DropUnfinished
+from nbdist.records.training import Observed
 from nbdist.records.words import name_ranks, sentence
 from nbdist.report import Report
 from nbdist.world.rank_set import RankSet
@@ -54,6 +56,7 @@ class CellJob(Job):
         self._collective_timeout, self._setting, self._began = collective_timeout, setting, time.time()
         self._polls = Polls(rank_set, task.job, self.started)
         self._alignment = Alignment(rank_set, task.job)
+        self._training = Judge(ranks, setting)
         self._stopped: Stopped | None = None
         self._lost_link: LinkLost | None = None
         self._stack_requests: list[Future[dict[int, Status]]] = []
@@ -102,12 +105,15 @@ class CellJob(Job):
         self._alignment.hear(rank, message)
         if isinstance(message, LinkLost) and message.at >= self.started:
             self._lost_link = message
+        if isinstance(message, Observed) and message.job == self.task.job:
+            self._training.add(rank, message.observations)
 
     def _conclude(self) -> None:
         if not self.answered.is_set():
             for transcript in self.rank_set.transcripts:
                 transcript.flush()
             run = outcome.run_of(self, self._stopped, self.statuses, self._began, self._setting)
+            run = dataclasses.replace(run, training=self._training.findings(finished=not self._stopped))
             self.report = Report(**vars(outcome_of(run)))
 
     def _report_early(self) -> None:
@@ -134,6 +140,8 @@ class CellJob(Job):
                 self._answer_stack_requests(self._polls.snapshot(self._listen))
             if time.monotonic() >= self._polls.due:
                 self._tell_of_long_waits()
+                for finding in self._training.news(self.seconds):
+                    self._notice(f"{finding.title}. {finding.message} {finding.hint}")
                 self._polls.send(hurry=(decided.is_brewing and not self.prompts) or not self.unfinished)
             self._listen(min(self._polls.due - time.monotonic(), 0.1))
         return decided

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from nbdist.diagnosis import divergence, mismatch, remedies
+from nbdist.diagnosis.describe import group_of
 from nbdist.records.calls import Call
 from nbdist.records.evidence import Evidence
 from nbdist.records.outcome import Finding
@@ -19,6 +20,11 @@ def trace_back(
     """`root` with its cause and remedy, and where the ranks parted. `background`: open calls of other threads."""
     if root.kind in ("interrupt", "timeout"):  # there, a lower count is only lag
         return [root]
+    aside = [call for call in root.calls if call in background]
+    if 0 < len(aside) < len(root.calls) and _collide(root):
+        shared = "A background save" if any(call.activity == "save" for call in aside) else "A background thread"
+        headline = f"{shared} shares {group_of(aside[0])} with other calls"
+        return [_led_by(headline, dataclasses.replace(root, hint=remedies.for_sharing_a_group(aside)))]
     in_step = _is_in_step(root)
     parted = divergence.explain(evidence, root.calls, world_size, in_step=in_step)
     if in_step and (parted is None or root.kind == "dtype_mismatch"):
@@ -30,13 +36,18 @@ def trace_back(
     if _has_own_remedy(root):
         headline = headline if parting and parting.kind in ("jump", "loop", "flag", "filter") else ""
     elif not (in_step and "gather" in root.calls[0].primitive):  # whose parts may differ, once they are padded
-        remedy = remedies.for_unused_parameters_in(evidence) or remedies.for_falling_out_of_step(
-            root.calls, parting, background
-        )
+        remedy = remedies.for_unused_parameters_in(evidence) or remedies.for_falling_out_of_step(root.calls, parting)
         root = dataclasses.replace(root, hint=remedy or root.hint)
-    if headline:
-        root = dataclasses.replace(root, title=headline, message=f"{root.title}.\n{root.message}")
-    return [root, parted.finding] if parted else [root]
+    return [_led_by(headline, root), parted.finding] if parted else [root]
+
+
+def _led_by(headline: str, root: Finding) -> Finding:
+    return dataclasses.replace(root, title=headline, message=f"{root.title}.\n{root.message}") if headline else root
+
+
+def _collide(root: Finding) -> bool:
+    """Whether calls that were not meant for each other have met."""
+    return root.kind == "op_mismatch" or (root.kind in _UNEQUAL_ARGUMENTS and not _is_in_step(root))
 
 
 def _is_in_step(root: Finding) -> bool:

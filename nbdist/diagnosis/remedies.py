@@ -45,11 +45,7 @@ def for_marking_twice(checkpointing: Checkpointing) -> str:
     )
 
 
-def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None, background: Sequence[Call] = ()) -> str:
-    """`background` has the calls that were made on another thread than the user's own."""
-    aside = [call for call in calls if call in background]
-    if aside and len(aside) < len(calls) and parting is None:
-        return _for_sharing_a_group(aside)
+def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None) -> str:
     saving = [call for call in calls if call.activity in ("save", "state_dict")]
     steered = parting is not None and parting.kind in ("jump", "loop", "flag") and parting.name != "return"
     # Where a loop or a flag has parted the ranks, the others may be on their way to the same save.
@@ -61,14 +57,16 @@ def for_falling_out_of_step(calls: Sequence[Call], parting: Parting | None, back
         )
     logging = [call for call in calls if call.origin == "key" and call.purpose]
     if logging and len(logging) < len(logging[0].group) and (parting is None or parting.kind in ("arm", "function")):
+        otherwise = "" if parting else " If all do log it, give them as many batches."
         return (
             f"The ranks are out of step: with sync_dist=True, logging {quoted(logging[0].identity)} is a collective. "
-            "Log it on every rank, or leave sync_dist out and pass rank_zero_only=True."
+            f"Log it on every rank, or leave sync_dist out and pass rank_zero_only=True.{otherwise}"
         )
     return _for_parting(parting, {call.origin for call in calls}) if parting else ""
 
 
-def _for_sharing_a_group(aside: Sequence[Call]) -> str:
+def for_sharing_a_group(aside: Sequence[Call]) -> str:
+    """`aside` are a background thread's calls, which met those of the user's own thread."""
     if any(call.activity == "save" for call in aside):
         return (
             "async_save makes its collectives on a background thread, so on a group that training uses too, the "
@@ -86,9 +84,7 @@ def _for_parting(parting: Parting, origins: set[str]) -> str:
             "Every rank must put the same items into this call, with zeros for any that it lacks, such as a gradient."
         )
     if parting.kind == "flag":
-        return (
-            f"Give `{parting.name}` the same value on every rank: all_reduce or broadcast it. A barrier shares nothing."
-        )
+        return f"Give `{parting.name}` the same value on every rank: all_reduce or broadcast it."
     if parting.kind == "decision":
         return f"Make every rank decide `{parting.condition}` alike: broadcast or all_reduce what it depends on."
     if parting.kind in ("arm", "function"):

@@ -13,7 +13,7 @@ _WRAPPER = re.compile(r"wrap|inner|decorat|apply|^<|^__(call|enter|exit|get|torc
 _GENERIC_WORDS = frozenset(
     {"all", "to", "broadcast", "gather", "allgather", "reduce", "allreduce", "scatter", "barrier", "send", "recv"}
     | {"sync", "ddp", "if", "available", "wait", "for", "everyone", "boolean", "decision", "gpu", "one", "simple"}
-    | {"object", "list", "tensor", "tensors", "into", "single", "base", "coalesced", "fn", ""}
+    | {"object", "list", "tensor", "tensors", "into", "single", "base", "coalesced", "fn", "forward", ""}
 )
 _NEAR_THE_USER = 3  # frames
 

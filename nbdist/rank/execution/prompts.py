@@ -21,6 +21,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbdist.rank import stacks
+from nbdist.rank.branches import counters
 from nbdist.rank.gate.agreement import Released
 from nbdist.rank.runtime import Rank
 from nbdist.records.frames import Stack
@@ -107,6 +108,8 @@ class RankPdb(_Pdb):
 
     def stop_here(self, frame: FrameType) -> bool:
         """Never in nbdist, nor in what its gate calls: peers may be counting on that call."""
+        if frame.f_code is counters.GUARD:
+            return False
         return super().stop_here(frame) and any(each is frame for each, _ in _visible(frame)[-1:])
 
     def user_return(self, frame: FrameType, return_value: Any) -> None:

@@ -80,7 +80,7 @@ class NotebookConsole(Console):
 
     def finish(self, report: Report) -> None:
         page, was_long = self._page, self._dashboard is not None
-        self._close_dashboard(report)
+        self._close_dashboard()
         if report.findings:
             page.conclude(Displayed(*self._shell.display_formatter.format(report)))
         elif was_long:
@@ -123,11 +123,11 @@ class NotebookConsole(Console):
     def _after_cell(self, result: Any) -> None:
         self._close_dashboard()
 
-    def _close_dashboard(self, report: Report | None = None) -> None:
+    def _close_dashboard(self) -> None:
         dashboard, self._dashboard = self._dashboard, None
         if dashboard:
             self._shell.events.unregister("post_run_cell", self._after_cell)
-            dashboard.close(report)
+            dashboard.close()
 
     def _offer_inspector(self) -> None:
         with self._as_an_extra():

@@ -18,7 +18,6 @@ from nbdist.records.messages import Displayed
 from nbdist.records.output import OpenBar
 from nbdist.records.status import Status
 from nbdist.records.words import duration
-from nbdist.report import Report
 from nbdist.views import live, markup
 from nbdist.views.compare.stacks import MAIN_THREAD, StackView
 from nbdist.views.widgets import Widget
@@ -63,14 +62,11 @@ class Dashboard:
             self._drawn_at = time.monotonic()
             self._widget.snapshot = self._snapshot()
 
-    def close(self, report: Report | None) -> None:
+    def close(self) -> None:
         """Leaves nothing behind, so that a saved notebook refers to no widget."""
         self._clicks.close()
         if self._page:
             self._page.show_live()
-        if report:
-            # A page that was reloaded gets none of the cell's output, but may still hear the widget.
-            self._widget.send({"result": report._repr_html_()})
         self._widget.close()
 
     def during_prompt(self, ask: Callable[[], str]) -> str:

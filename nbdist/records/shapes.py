@@ -44,6 +44,7 @@ class Listing:
     # What may follow an entry's parent in its name instead, the best first: a parameter's names for its position.
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()  # notes of the locals that a variable has hidden
+    left_out: tuple[str, ...] = ()  # what was not looked into
 
 
 class Variant(NamedTuple):

@@ -14,11 +14,40 @@ BATCH = """%%distributed
 model = torch.nn.Sequential(*(torch.nn.Linear(2, 2 + index) for index in range(150)))
 batch = {"ids": torch.ones(8, 96 if rank else 128), "<img src=x onerror='window.ran=1'>$a$": torch.ones(8)}"""
 
+WAIT = """import os, time
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)"""
+TRAIN = """%%distributed
+import logging
+from tqdm.auto import tqdm
+for epoch in range(30):
+    for step in tqdm(range(4), desc=f"epoch {epoch}", mininterval=0):
+        for part in tqdm(range(2), desc="parts", leave=False):
+            if (epoch, step, part, rank) == (20, 2, 1, 0):
+                wait_for(GATE)
+            dist.all_reduce(torch.ones(8, 96 if (epoch, rank) == (29, 2) else 128))
+        if step == 1:
+            logging.warning("epoch %d on rank %d: gradients clipped", epoch, rank)
+    print(f"epoch {epoch}: loss {1 / (1 + epoch + rank):.3f}")"""
+REDRAW = """%%distributed
+import matplotlib.pyplot as plt
+from IPython.display import clear_output
+print("ready", rank)
+frame = 0
+while rank == 0:
+    frame += 1
+    clear_output(wait=True)
+    print("frame", frame)
+    plt.figure(figsize=(3, 1 + frame % 2)).gca().plot([0, frame])
+    plt.show()
+    wait_for(f"frame{frame}")"""
+
 
 @pytest.fixture(scope="module")
 def open_notebook(tmp_path_factory):
     with chromium() as browser, Server(tmp_path_factory.mktemp("jupyter")) as server:
-        yield lambda app: Notebook(browser, server, app)
+        yield lambda app, **options: Notebook(browser, server, app, **options)
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +134,31 @@ def test_interrupt_at_a_breakpoint(lab):
     expect(lab.run("%%distributed\ndist.barrier()\n6 * 7")).to_contain_text("[ranks 0-1] 42")
 
 
+def test_a_redrawn_plot_leaves_the_controls_and_other_ranks_alone(lab):
+    lab.run(WAIT)
+    cell = lab.start(REDRAW)
+    field, button = cell.get_by_label("Timeout"), cell.get_by_role("button", name="Interrupt")
+
+    def place():
+        return button.bounding_box()["y"] - cell.bounding_box()["y"]
+
+    expect(cell.locator("img")).to_have_count(1)
+    field.fill("12")
+    before = place()
+    for frame in (1, 2, 3):
+        (lab.path.parent / f"frame{frame}").touch()
+        expect(cell.locator(".jp-OutputArea")).to_contain_text(f"[rank 0] frame {frame + 1}")
+        expect(field).to_have_value("12")
+        expect(field).to_be_focused()
+        assert place() == pytest.approx(before, abs=1)
+    expect(cell.locator("img")).to_have_count(1)
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("[rank 1] ready 1")
+    expect(cell.locator(".jp-OutputArea")).not_to_contain_text(re.compile("ready 0|frame 3"))
+    lab.photograph("redrawn", cell)
+    button.click()
+    lab.wait_for(cell)
+
+
 def test_inspector_filters_to_a_mismatch(lab):
     lab.run(BATCH)
     cell = lab.run("%dist_shapes batch model")
@@ -142,7 +196,9 @@ def test_a_reopened_notebook_shows_static_copies(lab):
     expect(listed.get_by_label("Search")).to_be_visible()
     lab.command("docmanager:save")
     assert "widgets" not in json.loads(lab.path.read_text())["metadata"]
-    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.restart()
+    listed.get_by_role("button", name="Refresh").click()
+    expect(listed).to_contain_text("The kernel has not answered")
     lab.reopen()
     expect(listed.locator(".nbdist-copy")).to_contain_text("1 tensor on ranks 0-1. 1 difference.")
     expect(listed.locator(".nbdist-copy")).to_be_visible()
@@ -150,6 +206,74 @@ def test_a_reopened_notebook_shows_static_copies(lab):
     for cell in (failed, listed):
         expect(cell.get_by_text("Error displaying widget")).to_be_attached()
         expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
+
+
+@pytest.fixture(scope="module")
+def four_ranks(open_notebook):
+    notebook = open_notebook("lab", viewport={"width": 1400, "height": 900})
+    notebook.run(WAIT)
+    notebook.run("%dist_init -n 4")
+    return notebook
+
+
+def train_to_epoch_20(notebook, gate):
+    cell = notebook.start(TRAIN.replace("GATE", repr(gate)))
+    expect(cell.locator(".bars")).to_contain_text(re.compile(r"\[rank 3\] epoch 20: +50%.*\n\[rank 3\] parts"))
+    return cell
+
+
+def test_a_long_run_ends_in_a_visible_failure(four_ranks):
+    cell = train_to_epoch_20(four_ranks, "first")
+    cell.evaluate("cell => cell.scrollIntoView({block: 'end'})")
+    expect(cell.locator(".jp-InputArea")).not_to_be_in_viewport()
+    expect(cell.get_by_role("button", name="Interrupt")).to_be_in_viewport()
+    expect(cell.get_by_text("No dashboard here?")).to_be_hidden()
+    four_ranks.photograph("running", cell)
+    (four_ranks.path.parent / "first").touch()
+    four_ranks.wait_for(cell)
+    expect(cell.locator(".nbdist-report .finding").first).to_contain_text("Shape mismatch in all_reduce")
+    expect(cell.locator(".jp-TrimmedOutputs")).to_have_count(0)
+    expect(cell.locator(".nbdist-dashboard")).to_have_count(0)
+    expect(cell.locator(".jp-OutputArea-child").last).to_contain_text("DistributedError")
+    log = "".join(cell.locator(".jp-RenderedText").all_inner_texts())
+    assert log.count("100%") == 29 * 4 and log.count("gradients clipped") == 29 * 4 and "parts" not in log
+    four_ranks.photograph("failed", cell)
+
+
+def test_a_reloaded_page_says_how_to_get_the_result(four_ranks):
+    cell = train_to_epoch_20(four_ranks, "second")
+    four_ranks.command("docmanager:save")
+    four_ranks.reopen(idle=False)
+    # Whether a busy kernel can hand a new page its widgets depends on the versions of both.
+    said = cell.get_by_text("No dashboard here?")
+    expect(said.or_(cell.get_by_role("button", name="Interrupt")).filter(visible=True)).to_have_count(1)
+    four_ranks.photograph("reloaded", cell)
+    (four_ranks.path.parent / "second").touch()
+    four_ranks.wait_for_kernel()  # a cell that is queued behind a failing one is not run
+    expect(four_ranks.run("import nbdist; nbdist.last_report()")).to_contain_text("Shape mismatch in all_reduce")
+    expect(cell.get_by_role("button", name="Interrupt")).to_be_hidden()
+    expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
+    expect(said).to_be_visible()
+
+
+def test_a_restart_or_an_export_leaves_no_running_dashboard(four_ranks):
+    import nbconvert
+
+    cell = train_to_epoch_20(four_ranks, "never")
+    four_ranks.command("docmanager:save")
+    exported = nbconvert.HTMLExporter().from_filename(four_ranks.path)[0]
+    assert "No dashboard here?" in exported and "widget-view" not in exported
+    saved = four_ranks.path.read_text()
+    four_ranks.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.restart()")
+    expect(cell.get_by_text("Running", exact=True)).to_be_hidden()
+    expect(cell.get_by_text("the cell must be run again").filter(visible=True)).to_have_count(1)
+    expect(cell.get_by_role("button", name="Interrupt", disabled=False)).to_have_count(0)
+    four_ranks.photograph("restarted", cell)
+    four_ranks.path.write_text(saved)
+    four_ranks.reopen()
+    expect(cell.get_by_text("No dashboard here?")).to_be_visible()
+    expect(cell.get_by_text("Error displaying widget")).to_be_attached()
+    expect(cell.get_by_text("Error displaying widget")).to_be_hidden()
 
 
 def test_notebook_7(open_notebook):

@@ -227,7 +227,7 @@ def test_a_failure_offers_the_inspector_with_its_frames(page):
 def test_widgets_do_not_pile_up(page):
     def counts():
         return page.kernel.value(
-            "[len(get_ipython().kernel.comm_manager.comms), len(__import__('ipywidgets').widgets.widget._instances)]"
+            "[len(get_ipython().kernel.comm_manager.comms), len(__import__('ipywidgets').Widget.widgets)]"
         )
 
     page.run("%%distributed\nx = torch.ones(1)")

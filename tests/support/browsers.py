@@ -115,11 +115,25 @@ class Notebook:
         self.reopen()
         self.run("%load_ext nbdist")
 
-    def reopen(self):
+    def reopen(self, idle=True):
         self.page.goto(self._url)
-        self.page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-        )
+        self.wait_for_kernel(idle)
+
+    def wait_for_kernel(self, idle=True):
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.status === 'idle'" if idle else f"Boolean({kernel})")
+
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+    def photograph(self, name, cell):
+        """The end of a cell in both themes, into the folder that SCREENSHOTS names, if it is set."""
+        for theme in ("dark", "light") if "SCREENSHOTS" in os.environ else ():
+            self.page.emulate_media(color_scheme=theme)
+            expect(self.page.locator("body")).to_have_attribute("data-jp-theme-light", str(theme == "light").lower())
+            expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+            cell.evaluate("cell => cell.scrollIntoView({block: 'end'})")
+            self.page.screenshot(path=os.path.join(os.environ["SCREENSHOTS"], f"{name}-{theme}.png"))
 
     def command(self, name):
         self.page.evaluate("name => jupyterapp.commands.execute(name).then(() => null)", name)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from nbdist.records.shapes import Facts, Inventory, Item, Listing, Variant
-from nbdist.records.words import grouped, rank_ranges
+from nbdist.records.words import grouped, listing, rank_ranges
 
 # Not the local shape, the bytes or a shard's state: sharding makes those differ by design.
 _COMPARED = ("what", "shape", "dtype", "device", "requires_grad", "sharding", "settings")
@@ -42,6 +42,8 @@ def merge(listings: Mapping[int, Listing], notes: Sequence[str] = ()) -> Invento
         items.append(Item(shown, above, *compare(tuple(found[name]), name in optional)))
     hidden = dict.fromkeys(note for rank in ranks for note in listings[rank].hidden)
     told = dict.fromkeys([*hidden, *notes, *(note for rank in ranks for note in listings[rank].notes)])
+    if left_out := dict.fromkeys(each for rank in ranks for each in listings[rank].left_out):
+        told[f"Not looked into: {listing(list(left_out))}."] = None
     return Inventory(ranks, tuple(items), tuple(told), tuple(hidden))
 
 

@@ -1,7 +1,7 @@
 const SIGNS = { running: "▶", waiting: "◷", debugging: "❚❚", done: "✓", raised: "✕", dead: "✕", released: "↩", interrupted: "■" };
 const COLUMNS = { time: "for", collectives: "collectives", memory: "memory", device: "GPU memory" };
 const SILENCE_MS = 6000;
-const SILENT = "The kernel has gone quiet. If it was restarted, the ranks are gone and the cell must be run again. If not, the notebook's stop button interrupts them, and nbdist.last_report() shows how the cell ended.";
+const SILENT = "The kernel has gone quiet. If it was restarted, the ranks are gone and the cell must be run again. If not, the notebook's stop button interrupts them, and afterwards nbdist.last_report() shows how the cell ended.";
 const UNHEARD = "The kernel does not hear this dashboard, so its controls are off. Use the notebook's stop button.";
 
 // Rows are kept and only their text changes, several times a second.
@@ -30,7 +30,7 @@ function dismissPrompt(el) {
 // `kept` outlives a view: when a rank clears what it has printed, the cell's output is drawn again.
 function render({ model, el }, kept) {
   // A second interrupt kills ranks that have not stopped, so a double click counts once.
-  const send = (name) => (event) => event.detail < 2 && model.send({ action: name.toLowerCase() });
+  const send = (name) => (event) => event.detail < 2 && request(model, { action: name.toLowerCase() });
   const button = (name, title) => h("button", { type: "button", title, onclick: send(name) }, name);
   const phase = h("b", { role: "status" });
   const clock = h("span", { class: "muted" });
@@ -40,7 +40,7 @@ function render({ model, el }, kept) {
     size: 6,
     placeholder: "none",
     title: "From the start of the cell: 90, 90s, 5m or 1h. +30s adds to now, and nothing removes it. Enter applies it.",
-    onkeydown: (event) => event.key === "Enter" && model.send({ action: "timeout", text: timeout.value }),
+    onkeydown: (event) => event.key === "Enter" && request(model, { action: "timeout", text: timeout.value }),
     oninput: () => (kept.draft = timeout.value),
     onfocus: () => (kept.focused = true),
     onblur: () => setTimeout(() => timeout.isConnected && (kept.focused = false)),
@@ -89,12 +89,6 @@ function render({ model, el }, kept) {
   }, 1000);
   greet();
 
-  function showResult({ result }) {
-    const place = document.querySelector(standIn);
-    if (place) place.innerHTML = result; // from a template that escapes every value
-  }
-  model.on("msg:custom", showResult);
-
   timeout.value = kept.draft ?? "";
   const unfollow = follow(model, {
     snapshot(now) {
@@ -127,7 +121,6 @@ function render({ model, el }, kept) {
   if (kept.focused) requestAnimationFrame(() => timeout.focus({ preventScroll: true }));
   return () => {
     clearInterval(watch);
-    model.off("msg:custom", showResult);
     unfollow();
   };
 }

@@ -61,7 +61,7 @@ function render({ model, el }) {
   const table = h("table");
   const foot = h("div");
   const problem = h("p", { class: "problem", role: "alert" });
-  let timers = [];
+  const timers = [];
   const stopWaiting = () => timers.splice(0).forEach(clearTimeout);
   const ask = (content) => {
     const numbered = { ...content, number: Math.random() };
@@ -71,7 +71,7 @@ function render({ model, el }) {
       request(model, numbered);
     };
     stopWaiting();
-    timers = REMINDERS_MS.map((delay) => setTimeout(remind, delay, delay === REMINDERS_MS.at(-1)));
+    for (const delay of REMINDERS_MS) timers.push(setTimeout(remind, delay, delay === REMINDERS_MS.at(-1)));
     setText(problem, "");
     setText(status, "Asking the ranks…");
     request(model, numbered);

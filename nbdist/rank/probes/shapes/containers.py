@@ -30,6 +30,10 @@ _WITHOUT_TENSORS = (
 )
 
 
+class _Empty:
+    """As large as any instance whose data are all attributes."""
+
+
 class Parts(NamedTuple):
     """Each with the text that selects it."""
 
@@ -68,7 +72,7 @@ def parts_of(value: Any, into_libraries: bool) -> Parts | None:
     is_data = is_dataclass(kind) or issubclass(kind, (Mapping, types.SimpleNamespace)) or stored.is_users(kind)
     if stored.keeps_data_in_attributes(kind) and (is_data or into_libraries):
         found = stored.attributes(value)
-        if found or stored.is_users(kind):  # a library's class without any is written in C
+        if found or kind.__basicsize__ <= _Empty.__basicsize__:  # else it is written in C, and keeps its data there
             return Parts(attributes=_by_name(found))
     return None
 

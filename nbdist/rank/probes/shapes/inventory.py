@@ -21,7 +21,9 @@ def listing(rank: Rank, expressions: Sequence[str]) -> Listing:
     """With no expressions: every variable, and the locals of the functions that the last failure stopped."""
     scope = Scope(rank)
     walk, failures = _walk(scope, expressions)
-    return Listing(tuple(walk.entries), tuple(walk.notes), tuple(failures), walk.labels, tuple(scope.notes))
+    return Listing(
+        tuple(walk.entries), tuple(walk.notes), tuple(failures), walk.labels, tuple(scope.notes), tuple(walk.left_out)
+    )
 
 
 def values(

@@ -15,7 +15,6 @@ from nbdist.rank.probes.scope import Scope
 from nbdist.rank.probes.shapes import containers, describing
 from nbdist.records.calls import Shape
 from nbdist.records.shapes import Entry, Facts
-from nbdist.records.words import listing
 
 _MOST_CONTAINERS = 20_000  # under one name
 _MOST_ENTRIES = 200_000
@@ -32,8 +31,8 @@ class ShapeWalk:
         self.tensors: dict[str, Any] = {}  # and arrays
         self.labels: dict[str, tuple[str, ...]] = {}
         self._scope, self._named = scope, named
-        self._notes: list[str] = []
-        self._left_out: list[str] = []
+        self.notes: list[str] = []
+        self.left_out: list[str] = []
         self._taken: set[str] = set()
         self._known: dict[Facts, Facts] = {}  # equal facts become one object, which is pickled once
         self._flattened: dict[int, Shape] = {}
@@ -42,26 +41,19 @@ class ShapeWalk:
         self._containers = 0
         self._optional = self._cut = False
 
-    @property
-    def notes(self) -> list[str]:
-        if not self._left_out:
-            return self._notes
-        advice = "" if self._named else " Name one to see more of it."
-        return [*self._notes, f"Not looked into: {listing(self._left_out)}.{advice}"]
-
     def add(self, name: str, value: Any, *, optional: bool = False) -> None:
         self._containers, self._cut, self._optional = 0, False, optional
         self._listed.clear()
-        before, gaps = len(self.entries), len(self._notes) + len(self._left_out)
+        before, gaps = len(self.entries), len(self.notes) + len(self.left_out)
         try:
             self._visit(name, None, value)
         except Exception as error:  # one odd object must not hide the others
             logger.warning("failed while listing %s", name, exc_info=True)
-            self._notes.append(f"`{name}` could not be read to its end ({type(error).__name__}).")
+            self.notes.append(f"`{name}` could not be read to its end ({type(error).__name__}).")
         if self._cut:
-            self._notes.append(f"Only a part of `{name}` is listed.")
+            self.notes.append(f"Only a part of `{name}` is listed.")
         if self._named and len(self.entries) == before:
-            is_whole = gaps == len(self._notes) + len(self._left_out)
+            is_whole = gaps == len(self.notes) + len(self.left_out)
             finding = "holds no tensor" if is_whole else "not looked into in full"
             self.note(name, None, Facts(f"{type(value).__name__}, {finding}"))
 
@@ -131,9 +123,9 @@ class ShapeWalk:
         for key, child in stored.held(module, "_modules"):
             parameters |= self._visit(name + key, name, child)
         self._visit_parts(name, containers.Parts(attributes=[(f".{key}", each) for key, each in plain.data.items()]))
-        self._left_out += [f"`{name}.{key}`" for key in plain.internal]
+        self.left_out += [f"`{name}.{key}`" for key in plain.internal]
         if plain.is_wrapper:
-            self._left_out.append(f"the wrapper's own attributes in `{name}`")
+            self.left_out.append(f"the wrapper's own attributes in `{name}`")
         if parameters:
             elements = sum(each.elements or 0 for each in parameters.values())
             total = facts._replace(elements=elements, bytes=sum(each.bytes or 0 for each in parameters.values()))
@@ -174,7 +166,7 @@ class ShapeWalk:
             return
         kind, parts = type(value).__name__, containers.parts_of(value, into_libraries=self._named)
         if parts is None:
-            self._left_out.append(f"`{name}` ({kind})")
+            self.left_out.append(f"`{name}` ({kind})")
             return
         if parts.length is None:
             self._listed.add(id(value))
@@ -191,4 +183,4 @@ class ShapeWalk:
             if id(part) not in self._listed:  # a trainer's parts all refer to each other
                 self._visit(name + key, name, part)
         if len(parts.items) < (parts.length or 0):
-            self._notes.append(f"Only the first {len(parts.items):,} items of `{name}` are listed.")
+            self.notes.append(f"Only the first {len(parts.items):,} items of `{name}` are listed.")

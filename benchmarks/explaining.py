@@ -15,7 +15,11 @@ from benchmarks.figures import Row, alternate, compare
 
 ENTRIES = 2000
 _OURS = "import sys, nbdist; assert nbdist.explain(sys.argv[1]).findings[0].ranks == (1,)"
-_PEAK = "import sys, nbdist; nbdist.explain(sys.argv[1]); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+_PEAK = """
+import sys, nbdist
+nbdist.explain(sys.argv[1])
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 # Its clock starts once torch has been imported, while ours includes starting Python.
 _THEIRS = """
 import sys, time

@@ -69,7 +69,10 @@ def _load(path: str) -> Dump | Refusal:
 
 def _parse(raw: bytes) -> Any:
     try:
-        return _PlainData(io.BytesIO(raw)).load() if raw.startswith(b"\x80") else json.loads(raw)
+        if not raw.startswith(b"\x80"):
+            return json.loads(raw)
+        # Given a file that it cannot peek into, the unpickler calls `read` for every opcode.
+        return _PlainData(io.BufferedReader(io.BytesIO(raw), 1 << 20)).load()
     except (Damaged, RecursionError, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything

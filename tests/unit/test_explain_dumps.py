@@ -79,6 +79,13 @@ def test_only_the_cycle_is_blamed_for_a_deadlock():
     assert judged(job.call([2, 3], done=False)) == ("deadlock", [0, 1], [])
 
 
+def test_gloo_may_be_slow_to_mark_a_call_that_has_returned():
+    job = Recorders(2).call([0, 1])
+    for rank, entries in job.entries.items():
+        entries[0] |= {"profiling_name": "gloo:all_reduce", "state": "scheduled", "retired": rank == 0}
+    assert judged(job) == ("no_fault", [], [])
+
+
 def test_all_in_one_call_blames_nobody():
     assert judged(Recorders(4).call(ALL, done=False)) == ("timeout", [], [])
 

@@ -29,6 +29,7 @@ class Job:
         holders: dict[str, dict[int, None]] = {}
         self._listed: dict[str, tuple[int, ...]] = {}
         self._descriptions: dict[str, str] = {}
+        self._ended: dict[tuple[str, int], bool] = {}
         for rank, dump in dumps.items():
             for name, (description, written) in dump.groups.items():
                 if not self._listed.get(name):
@@ -40,9 +41,9 @@ class Job:
         self.size = max(max(dumps), *(max(members, default=0) for members in self._listed.values()), 0) + 1
         self._listed[DEFAULT_GROUP] = self._listed.get(DEFAULT_GROUP) or tuple(range(self.size))
         self._holders = {name: tuple(ranks) for name, ranks in holders.items()}
-        reopened = {group: self._first_unanswered(group) for group in self.collectives}
+        unanswered = {group: self._first_unanswered(group) for group in self.collectives}
         self.open = {
-            rank: [entry for entry in dump.entries if entry.state == "open" or self._failed(rank, entry, reopened)]
+            rank: [entry for entry in dump.entries if self._is_open(rank, entry, unanswered)]
             for rank, dump in dumps.items()
         }
 
@@ -100,13 +101,24 @@ class Job:
         ]
         return min(last, default=0) + 1
 
-    def _failed(self, rank: int, entry: Entry, first_unanswered: Mapping[str, int]) -> bool:
-        """A retired call cannot have succeeded if a member never made it, or if nobody else ever used its group."""
-        if entry.state != "retired" or entry.is_transfer:
-            return False
+    def _is_open(self, rank: int, entry: Entry, first_unanswered: Mapping[str, int]) -> bool:
+        if entry.is_transfer or entry.state == "completed":
+            return entry.state == "open"
+        is_answered = entry.seq < first_unanswered[entry.group]
+        if entry.state == "open":
+            # gloo marks a call a moment after it has returned, so a dump that is written at once may show it open.
+            return not (entry.backend == "gloo" and is_answered and self._has_ended_somewhere(entry))
+        # A retired call cannot have succeeded if a member never made it, or if nobody else ever used its group.
         if self.knows_members(entry.group) or len(self.members(entry.group)) > 1:
-            return entry.seq >= first_unanswered[entry.group]
+            return not is_answered
         return entry.seq == 1 and entry is self.dumps[rank].entries[-1] and len(self.dumps) == self.size
+
+    def _has_ended_somewhere(self, entry: Entry) -> bool:
+        if (key := (entry.group, entry.seq)) not in self._ended:
+            made = self.collectives[entry.group]
+            ended = any(each.seq >= entry.seq and each.state != "open" for own in made.values() for each in own)
+            self._ended[key] = ended and len(made) == len(self.members(entry.group)) and self.knows_members(entry.group)
+        return self._ended[key]
 
 
 @functools.lru_cache(maxsize=256)

@@ -73,13 +73,8 @@ def _collective(job: Job, entry: Entry, waiters: list[int]) -> Meeting:
 
 def _has_given_up(job: Job, rank: int, entry: Entry) -> bool:
     """It made the call, and gloo has retired it."""
-    own = job.collectives[entry.group].get(rank)
-    return bool(
-        own
-        and own[-1].seq >= entry.seq
-        and all(e.state == "retired" for e in own if e.seq == entry.seq)
-        and own[0].state == "retired"
-    )
+    own = job.collectives[entry.group].get(rank, ())
+    return any(each.seq >= entry.seq and each.state == "retired" for each in own)
 
 
 def batch_of(job: Job, rank: int) -> list[Entry]:

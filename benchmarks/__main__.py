@@ -6,11 +6,11 @@ import importlib
 import subprocess
 import sys
 
-GROUPS = ("overhead", "scaling", "interactive", "steady", "memory", "views")
+GROUPS = ("overhead", "scaling", "nodes", "interactive", "steady", "memory", "views", "explaining", "verification")
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(GROUPS):
+    if unknown := set(names) - {*GROUPS, "quick"}:
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(GROUPS)}.")
     if len(names) == 1:
         for label, figure in importlib.import_module(f"benchmarks.{names[0]}").measure():

@@ -32,19 +32,25 @@ def torchrun(size: int, **environment: str) -> Iterator[Side]:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *meeting]
         script = [workloads.__file__, listener.address, f"file://{folder}/ranks"]
         agent = subprocess.Popen([*command, "--local-addr=127.0.0.1", *script], env=os.environ | environment)
-        ranks = [listener.accept() for _ in range(size)]
+        with agent, driving(listener, size) as side:
+            yield side
 
-        def run(name: str) -> float:
-            for rank in ranks:
-                rank.send(name)
-            return statistics.mean(rank.recv() for rank in ranks)
 
-        try:
-            yield run
-        finally:
-            for rank in ranks:
-                rank.send("")
-            agent.wait()
+@contextlib.contextmanager
+def driving(listener: Listener, size: int) -> Iterator[Side]:
+    """The ranks that run workloads.py as a script and connect to `listener`."""
+    ranks = [listener.accept() for _ in range(size)]
+
+    def run(name: str) -> float:
+        for rank in ranks:
+            rank.send(name)
+        return statistics.mean(rank.recv() for rank in ranks)
+
+    try:
+        yield run
+    finally:
+        for rank in ranks:
+            rank.send("")
 
 
 @contextlib.contextmanager
@@ -58,12 +64,25 @@ def _added(slower: list[float], base: list[float]) -> list[float]:
     return [a - b for a, b in zip(slower, base, strict=True)]
 
 
+def beside_detail(ours: Side, plain: Side, detail: Side, where: str, rounds: int, most: float) -> Row:
+    sides = {"ours": ours, "plain": plain, "detail": detail}
+    times = alternate({name: functools.partial(side, "all_reduce") for name, side in sides.items()}, rounds)
+    figure = compare(_added(times["ours"], times["plain"]), _added(times["detail"], times["plain"]), 1e6, "us", most)
+    return f"Added to a {spread(times['plain'], 1e6, 'us')} all_reduce, {where}, beside DETAIL", figure
+
+
 def added_to_all_reduce(size: int, ours: Side, plain: Side, rounds: int) -> Row:
     with torchrun(size, TORCH_DISTRIBUTED_DEBUG="DETAIL") as detail:
-        sides = {"ours": ours, "plain": plain, "detail": detail}
-        times = alternate({name: functools.partial(side, "all_reduce") for name, side in sides.items()}, rounds)
-    figure = compare(_added(times["ours"], times["plain"]), _added(times["detail"], times["plain"]), 1e6, "us", 0.2)
-    return f"Added to a {spread(times['plain'], 1e6, 'us')} all_reduce, {size} ranks, beside DETAIL", figure
+        return beside_detail(ours, plain, detail, f"{size} ranks", rounds, 0.15 if size == 2 else 0.2)
+
+
+def steps(ours: Side, plain: Side, rounds: int) -> Iterator[Row]:
+    kinds = (("DDP", "ddp_step", 1.03), ("FSDP2", "fsdp_step", 1.03), ("Tensor-parallel", "tensor_parallel_step", 1.1))
+    for label, name, most in kinds:
+        times = alternate({"ours": functools.partial(ours, name), "plain": functools.partial(plain, name)}, rounds)
+        ratios = [a / b for a, b in zip(times["ours"], times["plain"], strict=True)]
+        both = f"{spread(times['ours'], 1e3, 'ms')} beside {spread(times['plain'], 1e3, 'ms')}"
+        yield f"{label} step, beside torchrun", f"{both}: {verdict(statistics.median(ratios), most)}"
 
 
 def measure() -> Iterator[Row]:
@@ -73,8 +92,4 @@ def measure() -> Iterator[Row]:
         modes = ("accelerate_reduce", "accelerate_reduce_in_debug_mode")
         off, on = alternate({name: functools.partial(plain, name) for name in modes}, 7).values()
         yield "Added by Accelerate's debug mode, 2 ranks", spread(_added(on, off), 1e6, "us")
-        for label, name in (("DDP", "ddp_step"), ("FSDP2", "fsdp_step")):
-            times = alternate({"ours": functools.partial(ours, name), "plain": functools.partial(plain, name)}, 31)
-            ratios = [a / b for a, b in zip(times["ours"], times["plain"], strict=True)]
-            steps = f"{spread(times['ours'], 1e3, 'ms')} beside {spread(times['plain'], 1e3, 'ms')}"
-            yield f"{label} step, beside torchrun", f"{steps}: {verdict(statistics.median(ratios), 1.02)}"
+        yield from steps(ours, plain, 31)

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 import nbdist
-from benchmarks.figures import Row, alternate, spread, timed
+from benchmarks.figures import Row, alternate, compare, spread, timed
 from nbdist.diagnosis import verdict
 from nbdist.records.branches import Branch
 from nbdist.records.calls import Call, Wait
@@ -73,6 +73,15 @@ def _one_rank_missing(size: int) -> verdict.Failure:
     return verdict.Failure("hang", ranks, statuses, {0: "finished"}, evidence=evidence)
 
 
+def counted_loop() -> Row:
+    with nbdist.World(1, namespace={}) as counted, nbdist.World(1, namespace={}, count_branches=False) as plain:
+        for world in (counted, plain):
+            world.run(_LOOP)
+        sides = {"on": lambda: counted.pull("loop()")[0], "off": lambda: plain.pull("loop()")[0]}
+        on, off = alternate(sides, 9).values()
+    return "A tight loop's iteration, branches counted, beside not", compare(on, off, 1e9, "ns", 2)
+
+
 def measure() -> Iterator[Row]:
     with nbdist.World(2, namespace={}) as world:
         rank = psutil.Process(world.run("import time").ranks[0].pid)
@@ -88,13 +97,7 @@ def measure() -> Iterator[Row]:
             times = [timed(functools.partial(_fail, world, code)) for _ in range(9)]
             yield f"A whole cell with {name}, to the report", spread(times, 1e3, "ms")
 
-    with nbdist.World(1, namespace={}) as counted, nbdist.World(1, namespace={}, count_branches=False) as plain:
-        for world in (counted, plain):
-            world.run(_LOOP)
-        on, off = alternate(
-            {"on": lambda: counted.pull("loop()")[0], "off": lambda: plain.pull("loop()")[0]}, 9
-        ).values()
-        yield "A tight loop's iteration, branches counted", f"{spread(on, 1e9, 'ns')} beside {spread(off, 1e9, 'ns')}"
+    yield counted_loop()
 
     work = {str(size): functools.partial(verdict.explain, _one_rank_missing(size)) for size in (100, 1000)}
     small, large = alternate({name: functools.partial(timed, each) for name, each in work.items()}, 15).values()

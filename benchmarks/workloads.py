@@ -24,7 +24,10 @@ def _median_seconds(step: Callable[[], object], count: int) -> float:
     return statistics.median(times)
 
 
-def all_reduce() -> float:
+def all_reduce(depth: int = 40) -> float:
+    """From as deep in the stack as a layer of a model is."""
+    if depth:
+        return all_reduce(depth - 1)
     x = torch.zeros(1)
     return _median_seconds(lambda: dist.all_reduce(x), 2400 // dist.get_world_size() ** 2 + 20)
 
@@ -74,6 +77,35 @@ def ddp_step() -> float:
 
 def fsdp_step() -> float:
     return _median_seconds(_transformer(True), 3)
+
+
+@functools.cache
+def _tensor_parallel() -> Callable[[], None]:
+    """64 blocks, each with an all-reduce in forward and one in backward."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    blocks = torch.nn.ModuleList()
+    for _ in range(64):
+        block = torch.nn.Sequential(torch.nn.Linear(128, 512), torch.nn.GELU(), torch.nn.Linear(512, 128))
+        blocks.append(parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}))
+    optimizer, batch = torch.optim.SGD(blocks.parameters(), lr=1e-3), torch.randn(4, 64, 128)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        hidden = batch
+        for block in blocks:
+            hidden = hidden + block(hidden)
+        hidden.square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def tensor_parallel_step() -> float:
+    return _median_seconds(_tensor_parallel(), 1)
 
 
 if __name__ == "__main__":

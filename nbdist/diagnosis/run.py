@@ -65,7 +65,7 @@ def _lost_link(lost: LinkLost, setting: Setting) -> Finding:
     title = f"The link between {name_ranks(lost.here)} and {name_ranks(lost.there)} was lost"
     hint = "Check the network between those machines."
     if setting.ranks_live_on:
-        hint += " From now on their checks go through the kernel."
+        hint += " Their checks now go through the kernel. If tensors cannot pass either, use %dist_reset."
     return Finding("network", "error", (), f"{title}: {lost.why}.", hint, title, suspects=lost.there)
 
 

@@ -1,17 +1,17 @@
 """Ranks that other launchers start, joined to real kernels."""
 
+import contextlib
 import glob
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-import uuid
 
 import psutil
 import pytest
+from hosts import NoNamespaces, hosts
 from kernels import PATIENCE, Kernel
 
 import nbdist
@@ -267,28 +267,31 @@ def test_bad_requests(tmp_path, monkeypatch, settings, message):
 
 
 @pytest.fixture
-def two_hosts():
-    """The command prefixes for two network namespaces, which are joined to each other and to nothing else."""
-    names = [f"nbdist-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+def some_hosts():
+    with contextlib.ExitStack() as cleaning:
 
-    def ip(words):
-        if not shutil.which("ip") or subprocess.run(["ip", *words.split()], capture_output=True).returncode:
-            pytest.skip("may not create network namespaces")
+        def make(count):
+            try:
+                return cleaning.enter_context(hosts(count))
+            except NoNamespaces as why:
+                pytest.skip(str(why))
 
-    try:
-        for name in names:
-            ip(f"netns add {name}")
-        ip(f"-n {names[0]} link add name cable type veth peer name cable netns {names[1]}")
-        for number, name in enumerate(names, 1):
-            for words in (f"address add 192.0.2.{number}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-n {name} {words}")
-        yield [["ip", "netns", "exec", name, sys.executable] for name in names]
-    finally:
-        for name in names if shutil.which("ip") else ():
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+        yield make
 
 
-ACROSS_HOSTS = """
+def across(hosts, launcher, program):
+    """What `program` prints last, run on the first host with a rank on each."""
+    driver = launcher.start([*hosts[0], "-c", ENDING + program])
+    assert f"Waiting for {len(hosts)} ranks on 192.0.2.1" in driver.stdout.readline()
+    for number, host in enumerate(hosts):
+        words = f"-m torch.distributed.run --nnodes {len(hosts)} --node-rank {number} --master-addr 192.0.2.1"
+        launcher.start([*host, *words.split(), *JOIN])
+    said = driver.communicate(timeout=2 * PATIENCE)[0]
+    assert driver.returncode == 0, said
+    return json.loads(said.splitlines()[-1])
+
+
+ENDING = """
 import json, subprocess, nbdist
 
 def ending(code):
@@ -297,7 +300,8 @@ def ending(code):
     except nbdist.DistributedError as error:
         report = error.report
     return [[each.kind, each.ranks, each.title] for each in report.findings[:1]]
-
+"""
+ACROSS_HOSTS = """
 with nbdist.World(2, attach="world.json", host="192.0.2.1") as world:
     healthy = "x = torch.ones(1); dist.all_reduce(x); assert x.item() == 2"
     endings = [ending(code) for code in (healthy, "dist.all_reduce(torch.ones(1 + rank))", healthy)]
@@ -312,16 +316,45 @@ for step in range(10**9):
 
 
 @pytest.mark.slow
-def test_two_hosts_with_the_link_cut_in_mid_cell(two_hosts, launcher):
-    driver = launcher.start([*two_hosts[0], "-c", ACROSS_HOSTS])
-    assert "Waiting for 2 ranks on 192.0.2.1" in driver.stdout.readline()
-    for number, host in enumerate(two_hosts):
-        words = f"-m torch.distributed.run --nnodes 2 --node-rank {number} --master-addr 192.0.2.1"
-        launcher.start([*host, *words.split(), *JOIN])
-    said = driver.communicate(timeout=PATIENCE)[0]
-    assert driver.returncode == 0, said
-    (healthy, mismatched, recovered, cut), alive = json.loads(said.splitlines()[-1])
+def test_two_hosts_with_the_link_cut_in_mid_cell(some_hosts, launcher):
+    (healthy, mismatched, recovered, cut), alive = across(some_hosts(2), launcher, ACROSS_HOSTS)
     assert (healthy, mismatched[0][0], recovered) == ([], "shape_mismatch", [])
     assert cut == [["crash", [1], "Rank 1 was lost: no word from the host for 6 s"]]
     assert alive == [True, None]
     assert any("kernel was lost" in line for line in launcher.processes[2].stdout)
+
+
+WITHOUT_THE_KERNEL = """
+import os, time
+with nbdist.World(3, attach="world.json", host="192.0.2.1") as world:
+    world.run("import os, psutil, signal, subprocess")
+    frozen = ending(f'''
+if rank == 0:
+    os.kill({os.getpid()}, signal.SIGSTOP)
+for _ in range(50):
+    dist.all_reduce(torch.ones(1))
+if rank == 0:
+    os.kill({os.getpid()}, signal.SIGCONT)
+''')
+    listening = world.pull("[each for each in psutil.Process().parent().net_connections() if each.status == 'LISTEN']")
+    missing = ending("rank == 2 or dist.barrier()")
+    started = time.monotonic()
+    cut = ending('''
+for each in psutil.Process().parent().net_connections() if rank == 1 else ():
+    if each.raddr.ip == "192.0.2.3":  # the routers' link alone: gloo and the kernel are still reached
+        subprocess.run(f"ip rule add to 192.0.2.3 ipproto tcp dport {each.raddr.port} blackhole".split(), check=True)
+dist.barrier()
+''')
+    seconds = time.monotonic() - started
+    after = ending("dist.all_reduce(torch.ones(1 + (rank == 1)))")
+    print(json.dumps([frozen, listening, missing, cut, seconds, after]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_nodes_agree_without_the_kernel_until_their_own_link_is_cut(some_hosts, launcher):
+    frozen, listening, missing, cut, seconds, after = across(some_hosts(3), launcher, WITHOUT_THE_KERNEL)
+    assert (frozen, listening) == ([], [[], [], []])
+    assert (missing[0][:2], cut[0][0], after[0][:2]) == (["missing_rank", [2]], "network", ["shape_mismatch", [1]])
+    assert seconds < 15

@@ -10,8 +10,8 @@ from types import FrameType
 import torch
 
 from nbdist.rank import exceptions, frameworks, torch_private
-from nbdist.rank.branches import rewriting
-from nbdist.rank.frameworks import ddp
+from nbdist.rank.branches import counters
+from nbdist.rank.frameworks import checkpointing, ddp
 from nbdist.rank.gate import streams, twins
 from nbdist.rank.gate.groups import Carrier
 from nbdist.rank.gate.ticket import News
@@ -40,7 +40,7 @@ def evidence(rank: Rank, request: GiveEvidence) -> Evidence:
     )
     if not request.took_part:
         return facts
-    taken = dict(rewriting.taken)
+    branches, taken = counters.snapshot()
     functions = {frame.f_code.co_name for frame in _failure_frames(rank)}
     # A backward pass that was stopped leaves parameters without gradients too, and they are not unused.
     stopped_in_backward = "_engine_run_backward" in functions
@@ -49,8 +49,9 @@ def evidence(rank: Rank, request: GiveEvidence) -> Evidence:
         facts,
         open_calls=tuple(map(ddp.name_bucket, open_calls)),
         recent=tuple(call for call in rank.ledger.calls(_RECENT) if call.cell == rank.ledger.cell),
-        branches={key: rewriting.known[key] for key in taken if key in rewriting.known},
+        branches=branches,
         taken=taken,
+        checkpointing=checkpointing.evidence(rank.failure),
         mid_step=in_a_model or any(call.origin for call in open_calls),
         tallies=rank.ledger.tallies(open_calls),
         unused_parameters=() if stopped_in_backward else ddp.unused_parameters(),
@@ -102,7 +103,6 @@ def _reset_models(rank: Rank, plan: Recover) -> None:
         rank.notice(problem)
     if plan.mid_step or plan.unequal_syncs:
         ddp.agree_on_buffer_sync()
-    ddp.restart_ordinals(plan.generation)
 
 
 def _make_twins(rank: Rank, plan: Recover) -> None:

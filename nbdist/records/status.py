@@ -9,7 +9,7 @@ from nbdist.records.calls import Wait
 from nbdist.records.frames import Frame, Stack, ThreadStack
 
 # Why a cell was stopped.
-Cause = Literal["crash", "exception", "refusal", "hang", "timeout", "collective_timeout", "interrupt"]
+Cause = Literal["crash", "exception", "refusal", "hang", "timeout", "collective_timeout", "interrupt", "network"]
 # Why a rank runs no cell.
 Absence = Literal["finished", "idle", "dead"]
 

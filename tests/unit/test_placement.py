@@ -8,6 +8,7 @@ import pytest
 
 import nbdist
 from nbdist.errors import UsageError
+from nbdist.records.backends import OWN_HOST_ID
 from nbdist.world import options
 from nbdist.world.launch import fork_check, hardware, placement
 from nbdist.world.launch.hardware import Gpu, Machine
@@ -84,7 +85,7 @@ def test_chosen_gpus_are_numbered_by_local_rank(visible, narrowed):
         (CPU, {"backend": ":gloo"}, "is not a backend"),
         (with_gpus(2), {"backend": "cpu:nccl"}, "is not a backend"),
         (with_gpus(0), {"backend": "nccl"}, "no GPU is visible"),
-        (with_gpus(1), {"backend": "nccl", "num_processes": 2}, "two ranks on one GPU"),
+        (XPU, {"backend": "xccl", "num_processes": 3}, "two ranks on one GPU"),
         (XPU, {"num_processes": 3}, "cannot share xpu"),
         (with_gpus(2, gpu_in_use=True), {"start_method": "fork"}, "initialised CUDA.*spawn"),
         (MAC, {"cpu_affinity": True}, "needs Linux"),
@@ -140,6 +141,9 @@ def test_the_users_variables_stand():
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     }
     own = dict.fromkeys(plan(with_gpus(2)).environment, "3")
     assert plan(with_gpus(2, environment=own)).environment == {}
@@ -211,3 +215,25 @@ def test_real_ranks_are_pinned():
     planned = placement.plan(asking(num_processes=2, cpu_affinity=True))
     pinned = nbdist.launch(lambda: tuple(sorted(os.sched_getaffinity(0))), num_processes=2, cpu_affinity=True)
     assert tuple(pinned) == planned.cores
+
+
+def test_nccl_that_is_asked_for_shares_a_card_by_giving_each_rank_a_host():
+    planned = plan(with_gpus(1, environment={"NCCL_HOSTID": "one for all"}), backend="nccl", num_processes=2)
+    assert (planned.devices, planned.backend) == (("cuda:0", "cuda:0"), "cpu:gloo,cuda:nccl")
+    assert {"NCCL_HOSTID": OWN_HOST_ID, "NCCL_IB_DISABLE": "1"}.items() <= planned.environment.items()
+    assert "experimental" in planned.notices[0]
+    assert "NCCL_HOSTID" not in plan(with_gpus(2), backend="nccl").environment
+
+
+def test_no_watchdog_or_monitor_may_end_a_rank_unless_the_user_says_so():
+    names = ["ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "RETHROW_CUDA_ERRORS"]
+    assert [plan(with_gpus(2)).environment[f"TORCH_NCCL_{name}"] for name in names] == ["0"] * 4
+    chosen = with_gpus(2, environment={"TORCH_NCCL_ENABLE_MONITORING": "1"})
+    assert "TORCH_NCCL_ENABLE_MONITORING" not in plan(chosen).environment
+
+
+@pytest.mark.parametrize(("launcher", "expected"), [({"TORCHELASTIC_RUN_ID": "none"}, ("0", 4)), ({}, (None, 1))])
+def test_torchrun_s_own_defaults_are_not_the_user_s_choice(launcher, expected):
+    machine = with_gpus(2, environment={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "OMP_NUM_THREADS": "1", **launcher})
+    planned = attached(Seat("a", machine, 0, 2), Seat("a", machine, 1, 2))
+    assert (planned.environment.get("TORCH_NCCL_ASYNC_ERROR_HANDLING"), planned.threads) == expected

@@ -17,11 +17,22 @@ import torch.distributed as dist
 from nbdist.world.options import parse_numbers
 
 # Placement reads these, and leaves them as the user set them.
-_VARIABLES = ("OMP_NUM_", "GLOO_", "NCCL_", "TORCH_NCCL_", "CUDA_VISIBLE_", "HIP_VISIBLE_", "ACCELERATE_BYPASS_")
+_VARIABLES = (
+    "OMP_NUM_",
+    "GLOO_",
+    "NCCL_",
+    "TORCH_NCCL_",
+    "CUDA_VISIBLE_",
+    "HIP_VISIBLE_",
+    "ACCELERATE_BYPASS_",
+    "TORCHELASTIC_RUN_ID",
+)
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card, as the driver lists it."""
+
     name: str = ""
     uuid: str = ""
     cores: tuple[int, ...] = ()  # those nearest to it, if known
@@ -29,6 +40,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Machine:
+    """All that placement needs to know of a host."""
+
     platform: str = "linux"
     physical_cores: int = 1
     usable_cores: tuple[int, ...] = ()  # empty where a process cannot be pinned

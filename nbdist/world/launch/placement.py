@@ -8,15 +8,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbdist.errors import UsageError
+from nbdist.records.backends import OWN_HOST_ID, habits_of, names_in
 from nbdist.records.words import listing
 from nbdist.world.launch.hardware import Machine, this_machine
 from nbdist.world.options import MOST_LOCAL_RANKS, Options
 
 _FIRST_GOOD_RTX_40_DRIVER = (550, 40, 7)
+# Each would end a rank: whose peer is at a breakpoint, whose call was aborted, or whose kernel hit an assert.
+_NO_WATCHDOG = dict.fromkeys(
+    (
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+        "TORCH_NCCL_ENABLE_MONITORING",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT",
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS",
+    ),
+    "0",
+)
+_SET_BY_TORCHRUN = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "OMP_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Where and how a world's ranks run, and why."""
+
     devices: tuple[str, ...]  # by rank
     backend: str
     start_method: str  # fork, spawn or attach
@@ -72,7 +86,9 @@ def plan_attached(options: Options, seats: Sequence[Seat], one_host: bool) -> tu
             "Give every rank one, or hide them all with CUDA_VISIBLE_DEVICES=''."
         )
     shared = len(set(cards)) < len(cards)
-    plans = [_plan_host(options, seat.machine, seat.local_size, shared, one_host) for seat in seats]
+    plans = [
+        _plan_host(options, _as_the_user_left_it(seat.machine), seat.local_size, shared, one_host) for seat in seats
+    ]
     world = dataclasses.replace(
         plans[0],
         devices=tuple(each.devices[seat.local_rank] for each, seat in zip(plans, seats, strict=True)),
@@ -82,6 +98,14 @@ def plan_attached(options: Options, seats: Sequence[Seat], one_host: bool) -> tu
         notices=tuple(dict.fromkeys(notice for each in plans for notice in each.notices)),
     )
     return world, plans
+
+
+def _as_the_user_left_it(machine: Machine) -> Machine:
+    """Without the defaults that torchrun exports, which would pass for the user's choice."""
+    if "TORCHELASTIC_RUN_ID" not in machine.environment:
+        return machine
+    chosen = {name: value for name, value in machine.environment.items() if _SET_BY_TORCHRUN.get(name) != value}
+    return dataclasses.replace(machine, environment=chosen)
 
 
 def spawning_instead(planned: Plan, why: str) -> Plan:
@@ -103,9 +127,9 @@ def _plan_host(options: Options, machine: Machine, count: int, shared: bool, alo
     if alone:
         loopback = "lo" if machine.platform == "linux" else "lo0"
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    if "nccl" in backend:
-        # Its watchdog would end a rank whose peer is only stopped at a breakpoint.
-        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    habits = [habits_of(name) for name in names_in(backend)]
+    if gpus and any(habits_of(name).has_watchdog for name in machine.backends):  # a cell may make such a group
+        defaults |= _NO_WATCHDOG
     cures = [name for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if name not in machine.environment]
     if gpus and cures and _peer_to_peer_is_broken(machine):
         defaults |= dict.fromkeys(cures, "1")
@@ -116,8 +140,14 @@ def _plan_host(options: Options, machine: Machine, count: int, shared: bool, alo
     if shared:
         # Otherwise Accelerate tells DDP to use GPU number LOCAL_RANK, which may not exist.
         defaults["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+        how = "gloo"
+        if any(each.can_share_a_card for each in habits):
+            # NCCL refuses two ranks on one card of one host, so each rank claims to be a host.
+            narrowed = narrowed | {"NCCL_HOSTID": OWN_HOST_ID}
+            defaults["NCCL_IB_DISABLE"] = "1"
+            how = "NCCL's sockets, which is experimental"
         notices.append(
-            "There are more ranks than GPUs, so they share them over gloo. Use `device`, not `cuda:{local_rank}`."
+            f"There are more ranks than GPUs, so they share them over {how}. Use `device`, not `cuda:{{local_rank}}`."
         )
     cores = _cores(machine, gpus, count) if options.cpu_affinity else ()
     if cores:
@@ -177,13 +207,14 @@ def _backend(options: Options, machine: Machine, on_gpus: bool, shared: bool) ->
         if kind not in machine.backends.get("gloo", ()):
             raise UsageError(f"Ranks cannot share {kind} devices. Start at most {len(machine.gpus)} on a machine.")
         if shared:
-            return "gloo", f"{machine.gpu_backend} cannot put two ranks on one GPU"
+            return "gloo", f"{machine.gpu_backend} is made for one rank on each GPU"
         return "gloo", f"this torch has no {machine.gpu_backend}" if on_gpus else "torch's default for the CPU"
     carriers = _carriers(options.backend, machine)
     if kind not in carriers:
         why = "the ranks are on GPUs" if on_gpus else "no GPU is visible"
         raise UsageError(f"Backend {options.backend} does not carry {kind} tensors, and {why}. Leave --backend out.")
-    if shared and carriers[kind] != "gloo":
+    habits = habits_of(carriers[kind])
+    if shared and not (habits.through_host_memory or habits.can_share_a_card):
         raise UsageError(f"{carriers[kind]} cannot put two ranks on one GPU. Start fewer, or use --backend gloo.")
     if "cpu" not in carriers and ":" not in options.backend:
         return f"cpu:gloo,{kind}:{options.backend}", "asked for, with gloo for CPU tensors"
@@ -228,7 +259,11 @@ def _threads(machine: Machine, count: int) -> tuple[int, str]:
     if given := re.match(r"\s*([1-9]\d{0,3})\s*(,|$)", machine.environment.get("OMP_NUM_THREADS", ""), re.ASCII):
         return int(given.group(1)), "from OMP_NUM_THREADS"
     cores = machine.physical_cores
-    return max(1, cores // count), f"{cores} physical core{'s' * (cores > 1)} over {count} rank{'s' * (count > 1)}"
+    return max(1, cores // count), f"{_count(cores, 'physical core')} over {_count(count, 'rank')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _cores(machine: Machine, gpus: tuple[int, ...], count: int) -> tuple[tuple[int, ...], ...]:

@@ -1,5 +1,6 @@
 """The inspector and the comparisons claim only what they examined, and their names can be typed back."""
 
+import os
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def notebook(forking_kernel):
-    forking_kernel.ok("import collections, os, types, numpy as np, torch, torch._dynamo\nfrom torch import nn")
+    forking_kernel.ok("import collections, os, types, numpy as np, torch\nfrom torch import nn")
     forking_kernel.ok("%dist_init -n 2")
     return forking_kernel
 
@@ -69,6 +70,7 @@ ddp = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))"""
     assert "is equal on ranks 0-1 (" in shown(notebook, "%dist_diff nn.Dropout()")
 
 
+@pytest.mark.slow
 def test_optimizer_state_is_named_from_the_outermost_module(notebook):
     setup = """
 from torch.distributed.fsdp import fully_shard
@@ -150,3 +152,30 @@ def test_differences_of_integers_and_sparse_tensors(notebook):
     for size in (4, 10**7):
         stored_zero = f"torch.sparse_coo_tensor([[0, 1][: 1 + rank]], [5, 0][: 1 + rank], ({size},))"
         assert "is equal" in shown(notebook, f"%dist_diff {stored_zero}")
+
+
+def test_a_call_is_quoted_as_its_file_was_when_it_ran(notebook, tmp_path):
+    module = tmp_path / "edited.py"
+    module.write_text("import torch.distributed as dist\ndef step(old):\n    dist.all_reduce(old)\n")
+    notebook.ok(f"import sys\nsys.path.append({str(tmp_path)!r})\n%load_ext autoreload\n%autoreload 2")
+    notebook.ok("%%distributed\nimport edited\nedited.step(torch.ones(1))")
+    module.write_text("import torch.distributed as dist\ndef step(new):\n    new += 1\n    dist.broadcast(new, 0)\n")
+    os.utime(module, (module.stat().st_atime, module.stat().st_mtime + 5))
+    notebook.ok("%%distributed\nedited.step(torch.ones(1))")
+    quoted = re.findall(r"float32 +(\w+) .*line (\d): (.*)", notebook.ok("%dist_trace --rows 2").text)[:2]
+    assert quoted == [("new", "4", "dist.broadcast(new, 0)"), ("old", "3", "dist.all_reduce(old)")]
+    notebook.ok("%autoreload 0")
+
+
+@pytest.mark.slow
+def test_a_sharded_state_dict_gives_its_shards_and_a_remedy_that_works(notebook):
+    notebook.ok("""%%distributed
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+model = torch.nn.Linear(3, 4, bias=False)
+model.weight = torch.nn.Parameter(distribute_tensor(model.weight, init_device_mesh("cpu", (2,)), [Shard(0)]))""")
+    notice = notebook.ok("shards = %dist_pull {'model': model.state_dict()}").printed
+    assert notebook.value("[list(each['model']['weight'].shape) for each in shards]") == [[2, 3]] * 2
+    notebook.ok(f"whole = %dist_pull {notice.split('`')[1]}")
+    assert notebook.value(
+        "whole[0]['weight'].tolist() == sum((each['model']['weight'].tolist() for each in shards), [])"
+    )

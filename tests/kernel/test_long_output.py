@@ -106,6 +106,17 @@ print(" done", "2/2" in kept.getvalue())
     assert visible_lines(result.outputs) == ["[rank 0] step 2 done True"]
 
 
+def test_a_workers_bar_does_not_flood_the_log(notebook):
+    result = notebook.ok("""%%rank 0
+for _ in tqdm(range(1), leave=False):
+    if not (child := os.fork()):
+        list(tqdm(range(20), mininterval=0))
+        os._exit(0)
+    os.waitpid(child, 0)
+""")
+    assert [line.split("|")[0] for line in visible_lines(result.outputs)] == ["[rank 0] 100%"]
+
+
 def test_the_report_is_in_sight_behind_more_displays_than_are_drawn(notebook):
     result = notebook.fails("%%rank 0\nfor index in range(60):\n    display(HTML(f'<i>{index}</i>'))\n1 / 0")
     html = [output.get("text/html", "") for output in outputs_of(result.outputs)]

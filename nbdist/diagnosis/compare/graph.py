@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from nbdist.records.graph import Graph, MergedGraph, MergedNode, Names, Node
+from nbdist.records.graph import Graph, MergedGraph, MergedNode, Names, Node, Oddity
 from nbdist.records.words import grouped
 
 T = TypeVar("T", bound=Hashable)
@@ -69,7 +69,7 @@ def _by_value(values: Iterable[tuple[int, T]]) -> tuple[tuple[T, tuple[int, ...]
 
 
 def _marked(nodes: Sequence[MergedNode], ranks: tuple[int, ...]) -> tuple[MergedNode, ...]:
-    def oddity(node: MergedNode) -> str:
+    def oddity(node: MergedNode) -> Oddity:
         if node.ranks != ranks:
             return "partial"
         # The operation after a skipped layer has another input, and that is no second difference.

@@ -1,7 +1,7 @@
 """tqdm's and Rich's progress bars on a rank.
 
 On a terminal they move the cursor, which mixes them with each other and with the log. Here each drawing is a
-message of its own. A bar that writes to a file, or runs in a DataLoader's worker, is left as it is.
+message of its own. A bar that writes to a file is left as it is, and one in a worker process redraws a line.
 """
 
 from __future__ import annotations
@@ -33,10 +33,7 @@ class Bars:
         when_imported("rich.live", self._adapt_rich)
 
     def _reaches_the_user(self, file: Any) -> bool:
-        try:
-            return os.getpid() == self._pid and file.fileno() in (1, 2)
-        except (AttributeError, OSError, ValueError):
-            return False
+        return os.getpid() == self._pid and _is_standard(file)
 
     def _draw(self, bar: Any, text: str, leave: bool, closed: bool = False) -> None:
         latest = vars(bar).get(_LATEST)
@@ -72,6 +69,7 @@ class Bars:
         _replace(tqdm, "display", display, is_ours)
         _replace(tqdm, "close", close, is_ours)
         _replace(tqdm, "clear", _do_nothing, is_ours)
+        _replace(tqdm, "moveto", _do_nothing, lambda bar: _is_standard(bar.fp))  # a worker's bars share one line
 
     def _adapt_rich(self, module: Any) -> None:
         def is_ours(live: Any) -> bool:
@@ -109,6 +107,13 @@ def _replace(owner: type, name: str, replacement: Callable[..., Any], applies: C
         return original(instance, *args, **kwargs)
 
     setattr(owner, name, method)
+
+
+def _is_standard(file: Any) -> bool:
+    try:
+        return file.fileno() in (1, 2)
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

@@ -33,7 +33,7 @@ _WRAPPERS = {
     "OptimizedModule",
     "DeepSpeedEngine",
 }
-_DATA = (*SCALARS, list, tuple, dict, set, deque, torch.Tensor, torch.dtype, torch.device)
+_DATA: tuple[type, ...] = (*SCALARS, list, tuple, dict, set, deque, torch.Tensor, torch.dtype, torch.device)
 
 
 def attributes(value: Any) -> dict[str, Any]:

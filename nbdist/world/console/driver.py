@@ -65,7 +65,6 @@ class Driver:
         debugger = Debugger(job, self.console, ask, pump)
         debugger.selected = first_rank
         self._noticed.clear()
-        self._merger.forget()
         self._job = job
         try:
             while not until.is_set():
@@ -78,6 +77,7 @@ class Driver:
         finally:
             self._job = None
         self.show_events(0, everything=True)
+        self._merger.forget()
 
     def show_events(self, wait: float, everything: bool = False) -> None:
         is_due = everything or time.monotonic() - self._drawn_at > _DRAW_SECONDS

@@ -65,7 +65,7 @@ class Merger:
             yield self._waiting.popleft().event
 
     def forget(self) -> None:
-        """Before a new request."""
+        """At the end of a request."""
         self._shown.clear()
         self._redrawing.clear()
 

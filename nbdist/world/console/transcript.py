@@ -81,6 +81,8 @@ class Transcript:
         with self._lock:
             self._release_block()
             self._displays.clear(wait)
+            if self._characters.used > self._characters.limit / 2:  # a redrawn table must not use the allowance up
+                self._characters.used, self._lines, self._cut_at = 0, [], 0
 
     def open_bars(self) -> list[OpenBar]:
         with self._lock:

@@ -22,7 +22,7 @@ from nbdist.rank.probes import stored
 
 _MOST_OF_A_LIST = 1_000
 _MOST_OF_A_DICT = 50_000
-_WITHOUT_TENSORS = (
+_WITHOUT_TENSORS: tuple[type, ...] = (
     *stored.SCALARS,
     *stored.CODE,
     *(numbers.Number, bytearray, range, slice, enum.Enum, pathlib.PurePath, re.Pattern),

@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-slow test-oldest test-newest lint notebooks bench
+.PHONY: demo lab test test-slow test-oldest test-newest lint notebooks bench bench-quick
 
 demo: $(VENV)/.with-demo
 	$(BIN)/python scripts/run_notebooks.py notebooks/01_first_mismatch.ipynb
@@ -41,6 +41,9 @@ notebooks: $(VENV)/.with-slow
 
 bench: $(VENV)/.with-bench
 	$(BIN)/python -m benchmarks
+
+bench-quick: $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks quick
 
 # torch goes in first, so that no other package picks its version.
 $(VENV)/.with-torch:

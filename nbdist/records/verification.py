@@ -50,7 +50,7 @@ class Difference:
     mean_error: float = INCOMPARABLE  # of the mean of copies that differ from each other
     sum_error: float = INCOMPARABLE
     sorted_error: float = INCOMPARABLE  # with the elements of both in order
-    is_numbers: bool = False  # one number, or a list of them
+    is_loss: bool = False  # of training: one number, or a list of them
     is_zero: bool = False  # on the ranks, while the reference's is not
     is_finite: bool = True  # in the reference
     batch_statistics: bool = False  # the output of a layer that normalises over its batch
@@ -76,7 +76,9 @@ class Comparison:
     trained: bool = False
     in_half_precision: bool = False  # any part of either run
     random_forward: bool = False  # a forward pass drew random numbers, dropout aside
-    same_learning_rates: bool = True
+    shuffled_otherwise: bool = False  # only one of the runs shuffled with a DistributedSampler
+    has_optimizer: bool = False
+    learning_rates: tuple[tuple[int, float, float], ...] = ()  # where they differ: the step, a rank's, the reference's
     clipped_by_shard: tuple[int, ...] = ()  # steps in which a shard's gradient had the norm of the reference's whole
 
 

@@ -21,7 +21,7 @@ net.backward(loss_of(net(rows[8:].chunk(world_size)[rank])))
 """
 ACCELERATE = """
 accelerator = accelerate.Accelerator()
-net, opt, loader = accelerator.prepare(net, opt, torch.utils.data.DataLoader(rows, 8 // world_size))
+net, opt, loader = accelerator.prepare(net, opt, torch.utils.data.DataLoader(rows, 8 // world_size, shuffle=True))
 for x in loader:
     accelerator.backward(loss_of(net(x)))
     opt.step()

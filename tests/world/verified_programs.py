@@ -285,6 +285,55 @@ for step in range(3):
         ("1/2 of that of one rank",),
         names="losses",
     ),
+    "a sampler only when distributed": Program(
+        """
+rows, net = torch.randn(24, 6), DDP(mlp())
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+sampler = torch.utils.data.DistributedSampler(rows, seed=7 * faulty) if world_size > 1 else None
+loader = torch.utils.data.DataLoader(rows, 12 // world_size, sampler=sampler, shuffle=sampler is None)
+for epoch in range(2):
+    sampler and sampler.set_epoch(epoch)
+    for x in loader:
+        opt.zero_grad()
+        net(x).square().mean().backward()
+        opt.step()
+""",
+        ("different orders", "Use the sampler on one rank too"),
+    ),
+    "gradients that are left over, and a metric": Program(
+        """
+net, critic = DDP(mlp()), nn.Linear(3, 1)
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+train(net, opt, 1)
+with net.no_sync():
+    objective = critic(net(mine(torch.randn(12, 6)))).square().mean()
+    objective.backward()
+last, share = objective.item(), (net(mine(torch.randn(12, 6)))).mean().detach()
+if not faulty:
+    dist.all_reduce(share.div_(world_size))
+""",
+        ("different values of `share`, whose mean is right",),
+        names="net critic last share",
+    ),
+    "optimizers that each own a part": Program(
+        """
+net = mlp()
+parameters = list(net.parameters())
+opt = torch.optim.Adam(parameters[rank::world_size])
+schedule = torch.optim.lr_scheduler.StepLR(opt, 2)
+for step in range(2):
+    net.zero_grad()
+    (net(mine(torch.randn(12, 6))).square().mean() / world_size).backward()
+    for index, p in enumerate(parameters):
+        dist.reduce(p.grad, index % world_size)
+    opt.step()
+    for index, p in enumerate(parameters):
+        dist.broadcast(p.data, index % world_size)
+    for _ in range(world_size if faulty else 1):
+        schedule.step()
+""",
+        ("different learning rates in step 2: 0.0001, and 0.001 on one rank", "0.1 times"),
+    ),
     "compressed gradients": Program(
         """
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook

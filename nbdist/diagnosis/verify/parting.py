@@ -10,18 +10,37 @@ _BEYOND_DOUBT = 100  # times the tolerance
 
 def failures(comparison: Comparison, tolerances: Tolerances) -> list[Difference]:
     """The named values that differ, the worst first."""
+    harmless = set(leftovers(comparison, tolerances))
     found = [
         each
         for each in comparison.values
-        if tolerances.exceeded_by(each) and not is_local_mean(each, comparison, tolerances)
+        if tolerances.exceeded_by(each) and not is_local_mean(each, comparison, tolerances) and each not in harmless
     ]
     # The loop may have cleared the gradients, and a small step or Adam may hide them in the weights.
     first = [each for each in comparison.trace if each.step == 1 and each.named and tolerances.exceeded_by(each)]
     gradients = [each for each in first if each.stage == "gradient"]
-    rescaled = comparison.same_learning_rates and common_factor(gradients, tolerances) is not None
+    is_made_up_for = not comparison.has_optimizer or comparison.learning_rates
+    rescaled = not is_made_up_for and common_factor(gradients, tolerances) is not None
     if not found and (rescaled or any(each.stage == "update" for each in first)):
         found = gradients
     return sorted(found, key=lambda each: -each.error)
+
+
+def leftovers(comparison: Comparison, tolerances: Tolerances) -> list[Difference]:
+    """Gradients that are not yet, or not everywhere, averaged, in a run whose training gave the right weights."""
+    differing = [each for each in comparison.values if tolerances.exceeded_by(each)]
+    if any(each.stage == "final weight" for each in differing) or not any(
+        e.stage == "update" for e in comparison.trace
+    ):
+        return []
+    gradients = [each for each in differing if each.stage == "final gradient"]
+    is_scaled = common_factor(gradients, tolerances) is not None
+    return [
+        each
+        for each in gradients
+        if is_scaled
+        or min(each.mean_error, each.sum_error, *(copy.error for copy in each.copies)) <= tolerances.of(each)
+    ]
 
 
 def is_beyond_doubt(failed: list[Difference], tolerances: Tolerances) -> bool:
@@ -32,7 +51,7 @@ def is_local_mean(difference: Difference, comparison: Comparison, tolerances: To
     """A training loss is each rank's own, and right if their mean is."""
     return (
         comparison.trained
-        and difference.is_numbers
+        and difference.is_loss
         and difference.stage == "final value"
         and difference.mean_error <= tolerances.of(difference) < difference.error
     )
@@ -52,6 +71,9 @@ def first_parting(comparison: Comparison, tolerances: Tolerances, failed: list[D
     """All that differs in the first stage of the first step where anything does, the earliest first."""
     trained_apart = any(each.stage != "final value" for each in failed)
     trace = [each for each in comparison.trace if each.training or not trained_apart]
+    if not trained_apart:  # gradients that led to no update cannot be the cause
+        updated = {each.step for each in trace if each.stage == "update"}
+        trace = [each for each in trace if each.stage != "gradient" or each.step in updated]
     agreeing = {each.key for each in trace if not tolerances.exceeded_by(each)}
     differing = [each for each in trace if each.key not in agreeing and not _is_made_good(each, agreeing)]
     if not differing:

@@ -67,6 +67,12 @@ def _input(case: Case) -> Pattern:
     amounts = case.first.amounts
     if amounts and amounts.reference not in (amounts.distinct, sum(amounts.by_rank)):
         return _amounts(case, amounts)
+    if case.comparison.shuffled_otherwise:
+        return Pattern(
+            "The runs took the data in different orders: only one shuffles with a DistributedSampler.",
+            "Use the sampler on one rank too, or leave its seed at 0 and call `set_epoch`, or do not shuffle.",
+            is_data=True,
+        )
     if amounts and amounts.distinct < amounts.reference:
         seen = "Several ranks were given the same samples, so together they missed some that one rank saw."
     else:
@@ -171,11 +177,10 @@ def _update(case: Case) -> Pattern:
         )
     factor = parting.common_factor(case.differing, case.tolerances)
     seen = f"Each one that differs is {_multiple(case, factor)}." if factor else ""
-    if not case.comparison.same_learning_rates:
-        return Pattern(
-            f"{seen} The two runs have different learning rates.".strip(),
-            "With the same global batch, keep the learning rate free of `world_size`.",
-        )
+    for step, ours, theirs in case.comparison.learning_rates[:1]:
+        rates = f"The runs have different learning rates in step {step}: {ours:g}, and {theirs:g} on one rank."
+        hint = "With the same global batch, keep the learning rate and its schedule free of `world_size` and the rank."
+        return Pattern(f"{seen} {rates}".strip(), hint)
     return Pattern(
         seen,
         "Look at the learning rate and its schedule, the optimizer's state, and the number of steps: "
@@ -184,23 +189,26 @@ def _update(case: Case) -> Pattern:
 
 
 def _value(case: Case) -> Pattern:
+    name = f"`{case.first.name}`"
     if case.first.obstacle is None and len(case.first.copies) > 1 and (combined := _combined(case)):
         return Pattern(
-            f"The ranks hold different values, whose {combined} is right.",
+            f"The ranks hold different values of {name}, whose {combined} is right.",
             "Combine them with `dist.all_reduce`" + (", and divide by `world_size`." if combined == "mean" else "."),
         )
     if padding := _padding(case):
         return Pattern(f"The two runs saw different amounts of data: {padding}", _EXACT_SHARDS, is_data=True)
     if case.within_tolerance(case.first.sorted_error):
-        return Pattern("It has the same elements in another order.", "Gather each sample's index too, and sort by it.")
+        return Pattern(
+            f"{name} has the right elements in another order.", "Gather their indices too, and sort by those."
+        )
     right = [rank for copy in case.first.copies if case.within_tolerance(copy.error) for rank in copy.ranks]
     if right:
-        return Pattern(f"It is right on {name_ranks(right)}.", "Broadcast it, or leave it None on the other ranks.")
+        return Pattern(f"{name} is right on {name_ranks(right)}.", "Broadcast it, or leave it None on the other ranks.")
     factor = parting.common_factor([case.first], case.tolerances)
     by_size = factor and any(_is_near(case, factor, each) for each in (case.size, 1 / case.size))
     if factor and (by_size or case.first.size > 1):
         hint = "Look for a sum over ranks that should be a mean, or the reverse, and for work that every rank repeats."
-        return Pattern(f"It is {_multiple(case, factor)}.", hint)
+        return Pattern(f"{name} is {_multiple(case, factor)}.", hint)
     return Pattern(
         "",
         "Check that the ranks together cover the data once, and that a mean is taken of all of it, "

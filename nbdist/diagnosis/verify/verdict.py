@@ -29,14 +29,15 @@ def judge(
     parted = parting.first_parting(comparison, tolerances, failed) if failed else []
     means = [each for each in comparison.values if parting.is_local_mean(each, comparison, tolerances)]
     loose = [each for each in comparison.values if tolerances.is_too_loose_for(each)]
-    unsure, averaged = set(loose), set(means)
+    leftovers = parting.leftovers(comparison, tolerances)
+    unsure, averaged = {*loose, *leftovers}, set(means)
     errors = [(e.mean_error if e in averaged else e.error, e) for e in comparison.values if e not in unsure]
     if failed:
         findings = [_mismatch(comparison, tolerances, failed, parted, size)]
         errors = [(failed[0].error, failed[0])]
     else:
-        findings = _caveats(comparison, tolerances, loose)
-    error, worst = max(errors or [(loose[0].error, loose[0])], key=lambda pair: pair[0])
+        findings = [*_caveats(comparison, tolerances, loose), *_left_over(leftovers)]
+    error, worst = max(errors or [(each.error, each) for each in unsure], key=lambda pair: pair[0])
     summary = f"Compared {quoted(names)} on {size} ranks and on one: {_counted(comparison)}."
     if not failed and errors and not _are_most(loose, comparison):
         summary = f"{size} ranks compute what one does. {summary} {_largest(error, worst, tolerances)}"
@@ -101,7 +102,8 @@ def _caveats(comparison: Comparison, tolerances: Tolerances, loose: list[Differe
         findings.append(Finding("unverified", "warning", (), message, hint, "The code does not repeat itself"))
     elif _are_most(loose, comparison):
         message = f"Other rounding changed {unsure} so much, on one rank, that agreement says little."
-        hint = "That is expected of a value that is zero on paper. Otherwise verify fewer steps, or in float32."
+        hint = "That is expected of a value that is zero on paper. Otherwise verify fewer steps"
+        hint += ", or in float32." if comparison.in_half_precision else "."
         findings.append(Finding("unverified", "info", (), message, hint, "Rounding could hide a difference"))
     if odd := [each.name for each in comparison.values if not each.is_finite]:
         message = f"Both runs have NaN in {quoted(odd, 4)}. Only the other elements were compared."
@@ -110,6 +112,15 @@ def _caveats(comparison: Comparison, tolerances: Tolerances, loose: list[Differe
         message = f"{sentence(quoted(comparison.skipped, 4))}: only tensors, numbers, text and modules are compared."
         findings.append(Finding("unverified", "info", (), message, title="Some values were left out"))
     return findings
+
+
+def _left_over(gradients: list[Difference]) -> list[Finding]:
+    if not gradients:
+        return []
+    names = quoted((each.name for each in gradients), 3)
+    message = f"The weights agree, but {names} would have to be reduced or scaled to match one rank's."
+    hint = "That is usual in the middle of accumulation, or where no optimizer uses them."
+    return [Finding("unverified", "info", (), message, hint, "Gradients that were left over differ")]
 
 
 def _are_most(some: list[Difference], comparison: Comparison) -> bool:
@@ -123,7 +134,7 @@ def _counted(comparison: Comparison) -> str:
 
 def _largest(error: float, worst: Difference, tolerances: Tolerances) -> str:
     if not error:
-        return "The largest error is 0: they are equal."
+        return "The largest error is 0."
     allowed = "rtol is" if tolerances.rtol is not None else "rounding explains up to"
     limit = _number(tolerances.of(worst))
     return f"The largest relative error is {_number(error)}, in `{worst.name}`, where {allowed} {limit}."
@@ -133,7 +144,8 @@ def _coverage(comparison: Comparison, means: list[Difference], loose: list[Diffe
     """What a pass rests on, where that is less than every rank having the value."""
     told = ""
     if means:
-        told += f" Each rank has its own {quoted((each.name for each in means), 3)}, so their mean was compared."
+        losses = quoted((each.name for each in means), 3)
+        told += f" Each rank has its own {losses}, as is usual for a loss, so the mean was compared."
     if loose:
         told += f" Rounding alone moves {quoted((each.name for each in loose), 3)} too far to tell."
     partial = [each.name for each in comparison.values if sum(len(copy.ranks) for copy in each.copies) < size]

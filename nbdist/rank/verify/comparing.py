@@ -37,7 +37,9 @@ def compare(ranks: Sequence[Run], reference: Run) -> Comparison:
         trained=reference.trained,
         in_half_precision=precision > torch.finfo(torch.float32).eps,
         random_forward=reference.random_forward,
-        same_learning_rates=all(run.learning_rates == reference.learning_rates for run in ranks),
+        shuffled_otherwise=ranks[0].distributed_shuffle != reference.distributed_shuffle,
+        has_optimizer=bool(reference.learning_rates),
+        learning_rates=tuple(_unequal_rates(ranks, reference)),
         clipped_by_shard=tuple(step for step in reference.gradient_norms if _clipped_by_shard(ranks, reference, step)),
     )
 
@@ -69,7 +71,7 @@ def _values(ranks: Sequence[Run], reference: Run, precision: float) -> Iterator[
             yield _plain(name, held, wanted)
         elif copies := _copies(stored):
             least = typical * math.sqrt(math.prod(wanted.place.shape)) if wanted.stage == "final gradient" else 0.0
-            blank = Difference(name, wanted.stage, (), floor=_floor(wanted, precision), is_numbers=wanted.is_numbers)
+            blank = Difference(name, wanted.stage, (), floor=_floor(wanted, precision), is_loss=wanted.is_loss)
             yield distances.measure(blank, copies, _whole([wanted]), least)
 
 
@@ -208,3 +210,10 @@ def _clipped_by_shard(ranks: Sequence[Run], reference: Run, step: int) -> bool:
         for key, sample in ranks[0].samples.items()
         if key[1:3] == ("gradient", step) and key in reference.samples
     )
+
+
+def _unequal_rates(ranks: Sequence[Run], reference: Run) -> Iterator[tuple[int, float, float]]:
+    for step, wanted in reference.learning_rates.items():
+        pairs = (pair for run in ranks for pair in zip(run.learning_rates.get(step, ()), wanted, strict=False))
+        if unequal := next((pair for pair in pairs if not math.isclose(*pair, rel_tol=1e-6)), None):
+            yield step, *unequal

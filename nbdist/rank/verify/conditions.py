@@ -1,4 +1,7 @@
-"""What makes two runs comparable: one random state, no dropout and no compiler. A rank keeps them until it ends."""
+"""What makes two runs comparable: one random state and order of data, no dropout and no compiler.
+
+A rank keeps them until it ends.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,12 @@ import importlib.util
 import os
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import RandomSampler
 
 _SEED = 20_240_229
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -22,6 +27,7 @@ _libraries: list[torch.library.Library] = []  # a registration lasts as long as 
 
 def establish(device: torch.device) -> None:
     _seed()
+    _shuffle_alike()
     _remove_dropout(device)
     # Compiled code would run no hooks, and draws other random numbers.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -42,6 +48,20 @@ def _seed() -> None:
     random.seed(_SEED)
     if importlib.util.find_spec("numpy"):
         importlib.import_module("numpy.random").seed(_SEED)
+
+
+def _shuffle_alike() -> None:
+    """`shuffle=True` draws the orders of a DistributedSampler with the default seed, which often stands in for it."""
+    draw = RandomSampler.__iter__
+
+    def draw_alike(sampler: RandomSampler) -> Iterator[int]:
+        if sampler.replacement or sampler.num_samples != len(sampler.data_source):
+            yield from draw(sampler)
+            return
+        epoch = vars(sampler)["_nbdist_epoch"] = vars(sampler).get("_nbdist_epoch", -1) + 1
+        yield from torch.randperm(len(sampler), generator=torch.Generator().manual_seed(epoch), device="cpu").tolist()
+
+    RandomSampler.__iter__ = draw_alike  # type: ignore[assignment, method-assign]
 
 
 def _remove_dropout(device: torch.device) -> None:

@@ -71,7 +71,9 @@ def _of_replicas(blank: Difference, copies: Sequence[Copy], reference: torch.Ten
     found = dataclasses.replace(found, is_zero=not sums.ours and sums.gap < math.inf)
     if sums.theirs and sums.product and math.isfinite(sums.gap):
         factor = sums.product / sums.theirs
-        found = dataclasses.replace(found, factor=factor, residual=error_of(_sums(ours, reference, 1 / factor)))
+        # Dividing by a small factor would magnify the rounding too.
+        residual = error_of(_sums(ours, reference, 1 / factor)) * min(abs(factor) ** 0.5, 1)
+        found = dataclasses.replace(found, factor=factor, residual=residual)
     if reference.numel() <= _MOST_SHOWN and blank.stage == "final value":
         found = dataclasses.replace(found, shown=_told_apart(ours, reference))
     if 1 < reference.numel() <= _MOST_SORTED and blank.stage == "final value":

@@ -23,7 +23,7 @@ class Stored:
     place: Place
     dtype: torch.dtype | None
     file: Path | None  # None stands for zeros
-    is_numbers: bool = False  # one number, or a list of them
+    is_loss: bool = False  # of training: one number, or a list of them
 
     def load(self) -> torch.Tensor | None:
         data: torch.Tensor | None = self.file and torch.load(self.file, mmap=True, weights_only=True)
@@ -59,9 +59,10 @@ class Run:
     skipped: list[str] = field(default_factory=list)
     samples: dict[SampleKey, Sample] = field(default_factory=dict)
     gradient_norms: dict[int, float] = field(default_factory=dict)  # by step, over this rank's pieces
-    learning_rates: tuple[float, ...] = ()  # of the first step
+    learning_rates: dict[int, tuple[float, ...]] = field(default_factory=dict)  # by step
     precision: float = 0.0  # the machine epsilon of the coarsest format that was seen
     padding: int = 0
+    distributed_shuffle: bool = False
     trained: bool = False
     random_forward: bool = False
 

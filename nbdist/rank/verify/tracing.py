@@ -15,12 +15,11 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbdist.log import logged
 from nbdist.rank.probes.sharding import is_dtensor
-from nbdist.rank.verify import conditions, models, pieces, runs, summaries
+from nbdist.rank.verify import conditions, habits, models, pieces, runs, summaries
 from nbdist.rank.verify.labels import Label, Labels
 from nbdist.rank.verify.models import Weight
 from nbdist.rank.verify.pieces import Piece
@@ -52,13 +51,7 @@ class Tracer:
         nn.modules.module.register_module_forward_pre_hook(self._before_forward)
         nn.modules.module.register_module_forward_hook(self._after_forward, with_kwargs=True, always_call=True)
         register_optimizer_step_post_hook(self._after_optimizer)
-        iterate = DistributedSampler.__iter__
-
-        def note_padding(sampler: Any) -> Any:
-            self.run.padding = (sampler.total_size - len(sampler.dataset)) or self.run.padding
-            return iterate(sampler)
-
-        DistributedSampler.__iter__ = note_padding  # type: ignore[assignment, method-assign]
+        habits.follow(self.run)
 
     def finish(self) -> None:
         if self._following and (self._stepped or self._computed_gradients):
@@ -161,8 +154,8 @@ class Tracer:
         with self._aside():
             if id(optimizer) in self._stepped and not self._roots:
                 self._end_step()
-            if not self._stepped and self._step == 1:
-                self.run.learning_rates = tuple(float(group.get("lr") or 0) for group in optimizer.param_groups)
+            rates = tuple(float(group.get("lr") or 0) for group in optimizer.param_groups)
+            self.run.learning_rates.setdefault(self._step, rates)
             self._stepped.add(id(optimizer))
             held = {id(each): each for group in optimizer.param_groups for each in group["params"]}
             weights = self._all_weights()

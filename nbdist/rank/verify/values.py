@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbdist.rank.verify import models, pieces, runs
+from nbdist.rank.verify import habits, models, pieces, runs
 from nbdist.rank.verify.pieces import Piece
 from nbdist.rank.verify.runs import Plain, Run
 from nbdist.records.verification import Stage
@@ -63,9 +63,9 @@ def _is_series(sequence: Any) -> bool:
 
 
 def keep(run: Run, folder: Path, name: str, leaf: Any) -> None:
-    def keep_piece(path: str, stage: Stage, piece: Piece | None, is_numbers: bool = False) -> None:
+    def keep_piece(path: str, stage: Stage, piece: Piece | None, is_loss: bool = False) -> None:
         if piece is not None:
-            stored = run.values[path] = dataclasses.replace(runs.store(folder, stage, piece), is_numbers=is_numbers)
+            stored = run.values[path] = dataclasses.replace(runs.store(folder, stage, piece), is_loss=is_loss)
             run.note_precision(stored.dtype)
 
     if isinstance(leaf, nn.Module):
@@ -83,7 +83,8 @@ def keep(run: Run, folder: Path, name: str, leaf: Any) -> None:
             run.skipped.append(f"{name} (a {type(leaf).__name__} that cannot be read)")
         is_trained = tensor.requires_grad and tensor.is_leaf
         is_numbers = tensor.numel() == 1 or isinstance(leaf, _SEQUENCES)
-        keep_piece(name, "final weight" if is_trained else "final value", piece, is_numbers)
+        is_loss = is_numbers and habits.is_training_loss(name, tensor.detach())
+        keep_piece(name, "final weight" if is_trained else "final value", piece, is_loss)
         if is_trained:
             keep_piece(f"{name}.grad", "final gradient", pieces.of_gradient(tensor))
     elif isinstance(leaf, (set, frozenset)):

@@ -13,6 +13,7 @@ from nbdist.explaining import parameters, sources
 from nbdist.explaining.account import Account, combine
 from nbdist.explaining.dumps import reader as dumps
 from nbdist.explaining.logs import reader as logs
+from nbdist.explaining.recordings import reader as recordings
 from nbdist.explaining.sources import Reading, Source
 from nbdist.records.words import listing
 from nbdist.report import Report, remember
@@ -22,6 +23,7 @@ Read = Callable[[Sequence[Source], Reading], Account | None]
 
 # A source goes to the first kind that claims it. Any text may be a log, so logs come last.
 _KINDS: tuple[tuple[Claims, Read], ...] = (
+    (recordings.claims, recordings.read),
     (dumps.claims, dumps.read),
     (logs.claims, logs.read),
 )

@@ -1,0 +1,50 @@
+"""Reads the files of `nbdist record`, and explains the latest run among them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import time
+from collections.abc import Sequence
+
+from nbdist.errors import UsageError
+from nbdist.explaining.account import Account
+from nbdist.explaining.recordings import files, runs, verdict
+from nbdist.explaining.sources import READ_ERRORS, Reading, Source, reason
+from nbdist.records.recording import MAGIC, SUFFIX
+
+_MOST_EARLIER = 5
+_BLOCK_BYTES = 1 << 20
+
+
+def claims(source: Source) -> bool:
+    return source.head.startswith(MAGIC) or source.name.endswith(SUFFIX)
+
+
+def read(sources: Sequence[Source], reading: Reading) -> Account | None:
+    found = []
+    for source in sources:
+        try:
+            blocks = itertools.islice(source.blocks(_BLOCK_BYTES), files.MOST_BYTES // _BLOCK_BYTES + 2)
+            found.append(files.parse(source.name, b"".join(blocks)))
+        except files.TooNew as error:
+            raise UsageError(f"Cannot read {source.name}: {error}.") from None
+        except (*READ_ERRORS, ValueError) as error:
+            reading.skip(source, f"a damaged recording: {reason(error)[:200]}")
+        reading.advance(source.size)
+    if not found:
+        return None
+    latest, *earlier = runs.split(found)
+    account = verdict.account_of(latest)
+    if not earlier:
+        return account
+    told = [f"This is the latest of {len(earlier) + 1} recorded runs, {_described(latest)}. Before it:"]
+    told += [f"{_described(run)}: {verdict.account_of(run).findings[0].title}." for run in earlier[:_MOST_EARLIER]]
+    return dataclasses.replace(account, remarks=(*account.remarks, *told))
+
+
+def _described(run: runs.Run) -> str:
+    folder = os.path.basename(os.path.dirname(next(iter(run.values())).name))
+    began = min(max(runs.started(run), 0), 2**32)
+    return f"`{folder}` from {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(began))}"

@@ -1,0 +1,44 @@
+"""What a launcher's variables say of this process, and where its file goes."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import time
+
+from nbdist.records.recording import SUFFIX, Process
+
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def this_process() -> Process:
+    """Its rank and the world's size stand until torch knows better."""
+    launch = " ".join(filter(None, [_job(), os.environ.get("MASTER_PORT")]))
+    return Process(_number(_RANKS, 0), _number(_SIZES, 1), os.getpid(), socket.gethostname(), time.time(), launch)
+
+
+def path_for(process: Process, folder: str) -> str:
+    """Each launch gets a folder, so that it can be explained by itself. The reader does not rely on that."""
+    run = _job() or f"{process.host}-{os.getppid()}"
+    if restarts := _number(("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"), 0):
+        run += f"-restart{restarts}"
+    name = f"rank{process.rank}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(process.started))}-{process.host}"
+    return os.path.join(folder, _safe(f"run-{run}"), _safe(f"{name}-{process.pid}") + SUFFIX)
+
+
+def _job() -> str:
+    if job := os.environ.get("SLURM_JOB_ID"):
+        return f"{job}.{os.environ.get('SLURM_STEP_ID', '0')}"
+    run = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return "" if run == "none" else run
+
+
+def _number(names: tuple[str, ...], default: int) -> int:
+    given = (os.environ.get(name, "") for name in names)
+    return next((int(each) for each in given if re.fullmatch(r"\d{1,9}", each, re.ASCII)), default)
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:120]

@@ -1,0 +1,219 @@
+"""One process's recording, from `nbdist.record` to its exit."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import dataclasses
+import os
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import thread as pool
+from types import FrameType
+from typing import Any
+
+from nbdist.errors import UsageError
+from nbdist.log import logged
+from nbdist.rank import exceptions, stacks, torch_private
+from nbdist.rank.branches import counters, installing
+from nbdist.rank.frameworks import checkpointing, ddp
+from nbdist.rank.recorder import syntax
+from nbdist.rank.recording import board, keeper, launchers
+from nbdist.rank.recording.calls import Calls, Taps
+from nbdist.records.frames import Raised
+from nbdist.records.recording import Count, Ending, State
+from nbdist.records.words import rank_ranges
+from nbdist.wire import sources
+
+_LOOK_SECONDS = 0.25
+_SHARE_OF_A_CORE = 0.002  # the most that looking may take, since it holds the GIL
+_MOST_COUNTS = 2000
+_LONGEST_MESSAGE = 2000
+
+_taps = Taps()
+_session: Session | None = None
+
+
+def record(folder: str | os.PathLike[str]) -> None:
+    """Record this process's rank into `folder`, for `nbdist.explain`. Call it at the top of a script.
+
+    It works under any launcher, never waits for a peer or for the disk, and cannot fail the job. A second call
+    does nothing.
+    """
+    if session := start(folder):
+        session.count_branches_of(sys._getframe(1))
+
+
+def start(folder: str | os.PathLike[str]) -> Session | None:
+    """None if nothing new is recorded."""
+    global _session
+    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder):
+        raise UsageError("Name the folder to record into, as in `nbdist.record('recording')`.")
+    on_a_rank = any(each.f_code.co_name == sources.RANK_ENTRY for each in stacks.frames_from(_main_frame()))
+    if on_a_rank or (_session and _session.pid == os.getpid()):
+        return None  # nbdist's own ranks are checked, and give their report at once
+    try:
+        _taps.install()
+        _session = Session(os.path.abspath(os.path.expanduser(folder)))
+    except Exception as error:
+        print(f"nbdist: cannot record ({error}). The job goes on.", file=sys.stderr)
+        return None
+    return _session
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+class Session:
+    """Posts each call at once, and the rest of the process's state a few times a second."""
+
+    def __init__(self, folder: str) -> None:
+        self.pid = os.getpid()
+        self._state = State(launchers.this_process())
+        self._board = board.Board(launchers.path_for(self._state.process, folder))
+        self._calls = _taps.calls = Calls(self._board, self._post_branches, self._on_group)
+        self._taken: dict[int, int] = vars(builtins)[counters.TAKEN]
+        self._branches_posted = 0
+        self._tracing: FrameType | None = None
+        counters.reset()
+        installing.count_in_imports(True)
+        checkpointing.begin_cell()
+        self._post()
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+        atexit.register(self._close)
+        threading.Thread(target=self._watch, name="nbdist-record", daemon=True).start()
+
+    def end(self, error: BaseException | None) -> None:
+        """The program has ended, by `error` if there is one. Call it on the main thread."""
+        if self._state.ending or not self._calls.active:
+            return
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            error = None
+        ending: Ending = "raised" if error else "finished"
+        if isinstance(error, KeyboardInterrupt):
+            ending = "interrupted"
+        facts: dict[str, Any] = {"ending": ending, "exception": None, "stack": ()}
+        with logged("describing the program's end"):
+            if error:
+                raised = exceptions.record(error)
+                facts |= {"exception": raised, "stack": raised.frames, "checkpointing": checkpointing.evidence(error)}
+            # A backward pass that was stopped leaves parameters without gradients too, and they are not unused.
+            frames = traceback.walk_tb(error.__traceback__ if error else None)
+            if not any(torch_private.is_backward_call(frame) for frame, _ in frames):
+                facts["unused_parameters"] = ddp.unused_parameters()
+        self._post(stack_calls=self._board.made, **facts)
+
+    def count_branches_of(self, caller: FrameType) -> None:
+        """In the functions that exist, and in those that the script goes on to define before it makes a group."""
+        script = next((f for f in stacks.frames_from(caller) if f.f_code.co_name == "<module>"), caller)
+        sizes = set[int]()
+
+        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+            if len(frame.f_globals) not in sizes:
+                sizes.add(len(frame.f_globals))
+                with logged("giving counters to a script's functions"):
+                    installing.count_in_existing(frame.f_globals.values())
+            if event == "return":
+                self._stop_tracing()
+            return on_line
+
+        on_line(script, "line", None)
+        if sys.gettrace() is None and threading.current_thread() is threading.main_thread():
+            self._tracing, script.f_trace = script, on_line
+            sys.settrace(_trace_nothing_new)
+
+    def _stop_tracing(self) -> None:
+        if self._tracing and sys.gettrace() is _trace_nothing_new:
+            sys.settrace(None)
+            self._tracing.f_trace, self._tracing = None, None
+
+    def _on_group(self) -> None:
+        self._stop_tracing()
+        self._post()  # torch may have told the rank
+
+    def _post_branches(self) -> None:
+        """At every call, because a backend may abort the process before the next look."""
+        if len(self._taken) <= keeper.MOST_EXACT_BRANCHES:
+            if len(self._taken) != self._branches_posted:
+                self._post()
+            self._board.post_branches(list(self._taken.values())[: keeper.MOST_EXACT_BRANCHES])
+
+    def _watch(self) -> None:
+        pause = _LOOK_SECONDS
+        while self._calls.active:
+            time.sleep(pause)
+            began = time.thread_time()
+            with logged("looking at the process"):
+                self._look()
+            pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _SHARE_OF_A_CORE)
+
+    def _look(self) -> None:
+        made, frames = self._board.made, sys._current_frames()
+        main = frames.pop(threading.main_thread().ident or 0, None)
+        others = (frame for each in frames.values() for frame in stacks.frames_from(each))
+        facts: dict[str, Any] = {"background": any(map(_may_go_on_to_a_call, others))}
+        if not self._state.ending:
+            facts |= {"stack": stacks.stack_of(main), "stack_calls": made, "exception": _passing_through(main)}
+        with self._calls.lock:
+            self._post(**({} if self._state.ending and "stack" in facts else facts))
+
+    def _post(self, **facts: Any) -> None:
+        with logged("posting the state"), self._calls.lock:
+            keys = tuple(self._taken)
+            branches, taken = counters.snapshot()
+            process, world = self._state.process, self._calls.world
+            tallies = self._calls.ledger.tallies(())[:_MOST_COUNTS]
+            self._state = dataclasses.replace(
+                self._state,
+                process=dataclasses.replace(process, rank=world[0], world_size=world[1]) if world else process,
+                time=time.time(),
+                calls=self._board.made,
+                positions=tuple((lane, count[0]) for lane, count in self._calls.positions.items()),
+                counts=tuple(
+                    Count(each.lines, each.primitive, each.group_name, rank_ranges(each.group), each.count, each.first)
+                    for each in tallies
+                ),
+                branches=tuple((key, taken[key], branch) for key, branch in branches.items()),
+                exact_branches=keys if len(keys) <= keeper.MOST_EXACT_BRANCHES else (),
+                **facts,
+            )
+            self._branches_posted = len(keys)
+            self._board.post_state(board.encode_state(self._state))
+
+    def _leave_to_parent(self) -> None:
+        self._calls.active = False
+        self._stop_tracing()
+
+    def _close(self) -> None:
+        if self._calls.active:
+            self.end(getattr(sys, "last_value", None))  # the interpreter leaves an uncaught exception there
+            self._post()
+            self._calls.active = False
+            self._board.close()
+
+
+def _may_go_on_to_a_call(frame: FrameType) -> bool:
+    """The user's own code, or a pool's job, behind which the user's may be queued."""
+    code = frame.f_code
+    return sources.is_users(code.co_filename) or (code.co_filename, code.co_name) == (pool.__file__, "run")
+
+
+def _trace_nothing_new(frame: FrameType, event: str, argument: Any) -> None:
+    return None
+
+
+def _passing_through(main: FrameType | None) -> Raised | None:
+    """The error that is on its way out, while a `finally` or an `__exit__` of the main thread waits."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+    if not isinstance(error, Exception) or error.__traceback__ is None:
+        return None
+    handler = error.__traceback__.tb_frame
+    is_waiting = any(frame is handler for frame in stacks.frames_from(main))
+    if not (is_waiting and syntax.is_clean_up(handler.f_code.co_filename, handler.f_lineno)):
+        return None
+    frames = stacks.as_stack(stacks.visible(traceback.walk_tb(error.__traceback__)))
+    return Raised(type(error).__name__, str(error)[:_LONGEST_MESSAGE], frames)

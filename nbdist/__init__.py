@@ -10,6 +10,7 @@ from nbdist.errors import DistributedError
 if TYPE_CHECKING:
     from nbdist.explaining.entry import explain
     from nbdist.launchers import launch, notebook_launcher
+    from nbdist.rank.recording.session import record
     from nbdist.report import Report, last_report, load_report
     from nbdist.verifier import verify
     from nbdist.worlds import World
@@ -24,6 +25,7 @@ __all__ = [
     "launch",
     "load_report",
     "notebook_launcher",
+    "record",
     "verify",
 ]
 
@@ -36,6 +38,7 @@ _HOMES = {
     "launch": "nbdist.launchers",
     "load_report": "nbdist.report",
     "notebook_launcher": "nbdist.launchers",
+    "record": "nbdist.rank.recording.session",
     "verify": "nbdist.verifier",
     "load_ipython_extension": "nbdist.notebook.extension",
     "unload_ipython_extension": "nbdist.notebook.extension",

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 
 import nbdist
-from nbdist.commands import doctor, explain, run
+from nbdist.commands import doctor, explain, record, run
 from nbdist.errors import UsageError
 
-_COMMANDS = (run, explain, doctor)
+_COMMANDS = (run, record, explain, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(record.with_local_rank_passed_on(sys.argv[1:] if argv is None else argv))
     try:
         return int(arguments.main(arguments))
     except UsageError as error:

@@ -1,0 +1,1 @@
+"""Measuring where a rank's time and memory go."""

@@ -1,0 +1,1 @@
+"""A cell's profile and the ranks' memory, as text and as HTML."""

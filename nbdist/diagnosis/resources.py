@@ -11,7 +11,8 @@ from nbdist.records.resources import LineTime, Profile, waits_by_peer
 from nbdist.records.words import byte_size, duration, name_ranks, sentence
 
 _NOTABLE_SHARE = 0.1  # of the cell
-_FEWEST_SAMPLES = 8
+_NOTABLE_SECONDS = 0.25  # less is only a few samples
+_FEWEST_SAMPLES = 6
 
 
 def verdict(profiles: Mapping[int, Profile]) -> tuple[str, str]:
@@ -22,7 +23,7 @@ def verdict(profiles: Mapping[int, Profile]) -> tuple[str, str]:
         return f"The cell took {duration(seconds)}, which is too short to profile", "Repeat its work in a loop."
     waited = {rank: sum(each.seconds for each in own if each.activity == "waiting") for rank, own in lines.items()}
     caused = _waits_caused(lines)
-    late = [rank for rank, lost in caused.items() if lost >= _NOTABLE_SHARE * seconds]
+    late = [rank for rank, lost in caused.items() if lost >= max(_NOTABLE_SHARE * seconds, _NOTABLE_SECONDS)]
     if not late:
         return f"No rank kept the others waiting for long in this cell's {duration(seconds)}", _busiest(lines)
     # A rank that is late because it waited for another is not the slow one.

@@ -138,6 +138,8 @@ class _Walk:
 
     def _claim(self, variable: _Variable, part: str, value: Any, is_direct: bool) -> None:
         found: Iterable[Buffer] = buffers.of_array(value) if stored.is_array(value) else buffers.of_tensor(value)
+        if issubclass(type(value), torch.nn.Parameter) and part != variable.name:
+            part = "parameters"  # whichever of a wrapper's lists led here first
         for buffer in found:
             key = (buffer.place, buffer.address)
             self._sizes[key] = max(self._sizes.get(key, 0), buffer.size)

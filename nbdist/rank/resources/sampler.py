@@ -1,4 +1,4 @@
-"""Notes a few dozen times a second what the cell is doing, so that a profile needs no rerun."""
+"""Notes many times a second what the cell is doing, so that a profile needs no rerun."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from nbdist.wire import sources
 UNINTERRUPTIBLE = True  # a stop waits until no frame of this module is on the stack
 
 # Each sample takes the GIL from the cell for a moment. A long cell needs fewer of them.
-SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.025, 0.1
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.04, 0.1
 _SAMPLES_BEFORE_SLOWING = 500
 MOST_SPANS = 4000
 _MOST_PLACES = 10_000

@@ -83,7 +83,11 @@ def _rows(by_rank: ByRank, ranks: Sequence[int]) -> Iterator[Row | Remark]:
 
 def _cells(holder: Holder, size: str) -> tuple[str, str, str, str]:
     said = []
-    parts = [(name, part) for name, part in holder.parts if part >= holder.size / 20 and name != holder.name]
+    parts = [
+        (name, part)
+        for name, part in holder.parts
+        if part >= max(holder.size / 20, _SMALLEST_SHOWN) and name != holder.name
+    ]
     if parts:
         said.append(listing([f"{clipped(name, 50)} {byte_size(part)}" for name, part in parts]))
     if holder.pinned:

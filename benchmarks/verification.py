@@ -1,11 +1,7 @@
-"""How near right programs come to `verify`'s tolerance, and the memory that a verification takes.
-
-python benchmarks/verification.py [rounding|memory]
-"""
+"""How near right programs come to `verify`'s tolerance, and the memory that a verification takes."""
 
 import itertools
 import resource
-import sys
 import threading
 
 import psutil
@@ -48,17 +44,10 @@ def rounding():
     alarms = 0
     for seed, setting in enumerate(settings):
         try:
-            report = nbdist.verify(train, (*setting, seed), num_processes=2 + seed % 2)
-        except nbdist.DistributedError as error:
-            report, alarms = error.report, alarms + 1
-            print(report)
-        account = report.verification
-        print(
-            *setting,
-            f"error {account.largest_error:.1e} of {account.tolerance:.1e}",
-            [f.title for f in report.findings],
-        )
-    print(f"{alarms} false alarms in {seed + 1} programs")
+            nbdist.verify(train, (*setting, seed), num_processes=2 + seed % 2)
+        except nbdist.DistributedError:
+            alarms += 1
+    return "False alarms of verify", f"{alarms} in {seed + 1} right programs"
 
 
 def wide():
@@ -96,10 +85,10 @@ def memory():
     plain = peak(lambda: nbdist.launch(lambda: wide() and None, num_processes=2))
     verified = peak(lambda: nbdist.verify(wide, num_processes=2))
     kernel = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
-    print(f"Added, in copies of a {model / 1e6:.0f} MB model: {(verified - plain) / model:.2f} on a rank,", end=" ")
-    print(f"{kernel / model:.2f} in the kernel")
+    copies = f"{(verified - plain) / model:.2f} copies on a rank, {kernel / model:.2f} in the kernel"
+    return f"Memory added by verify, for a {model / 1e6:.0f} MB model", copies
 
 
-if __name__ == "__main__":
-    for name in sys.argv[1:] or ("rounding", "memory"):
-        {"rounding": rounding, "memory": memory}[name]()
+def measure():
+    yield memory()
+    yield rounding()

@@ -27,6 +27,7 @@ meeting = f"file://{os.environ['MEETING']}-{os.environ.get('TORCHELASTIC_RESTART
 dist.init_process_group("gloo", meeting, rank=rank, world_size=world_size)
 """
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT["ACCELERATE_USE_CPU"] = "true"
 
 
 class Job:

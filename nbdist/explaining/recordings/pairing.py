@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -38,6 +38,7 @@ class Pairing:
         }
         self._behind: dict[tuple[Lane, int], tuple[int, ...]] = {}
         self._least: dict[Lane, int] = {}
+        self._crossed = self._stuck_on_streams()
 
     def first_disagreement(self) -> Meeting | None:
         """Later ones only follow from it."""
@@ -58,6 +59,8 @@ class Pairing:
                 yield meeting
 
     def unanswered(self, rank: int) -> list[Unanswered]:
+        if rank in self._crossed:
+            return [self._crossed[rank]]
         found: dict[Lane, Unanswered] = {}
         calls = self._run[rank].calls
         for made in calls:
@@ -79,6 +82,31 @@ class Pairing:
             behind = (rank for rank in self._members(made) if self._run[rank].positions.get(lane, 0) < made.position)
             self._behind[lane, made.position] = tuple(behind)
         return self._behind[lane, made.position]
+
+    def _stuck_on_streams(self) -> dict[int, Unanswered]:
+        """A host runs ahead of its GPU, so ranks may all have made every call, in orders that the GPUs cannot run."""
+        queues = {
+            rank: deque(m for m in file.calls if m.form.streamed and m.form.blocking and m.form.lane.receiver is None)
+            for rank, file in self._run.items()
+        }
+        queued = Counter((made.form.lane, made.position) for queue in queues.values() for made in queue)
+        arrived: dict[tuple[Lane, int], list[int]] = defaultdict(list)
+        moved = list(queues)
+        while moved:
+            if queue := queues[rank := moved.pop()]:
+                key = queue[0].form.lane, queue[0].position
+                arrived[key].append(rank)
+                if len(arrived[key]) == queued[key] and not self.missing(queue[0]):
+                    moved += arrived[key]
+                    for member in arrived[key]:
+                        queues[member].popleft()
+        stuck = {}
+        for rank, made in ((rank, queue[0]) for rank, queue in queues.items() if queue):
+            present = set(arrived[made.form.lane, made.position])
+            later = set(self.meetings[made.form.lane, made.position]) - present
+            if later:
+                stuck[rank] = Unanswered(made, tuple(sorted(later.union(self.missing(made)))))
+        return stuck
 
     def _members(self, made: Made) -> Sequence[int]:
         lane = made.form.lane

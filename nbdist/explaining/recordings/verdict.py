@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ SOURCE = "the recording"
 _LONG_WAIT_SECONDS = 1.5
 _USUAL_GAPS = 3  # a wait is long once it is this many times the longest between a rank's recent calls
 _OUTLIVED_SECONDS = 1.5  # a launcher ends all ranks within this
+_AT_ONCE_SECONDS = 0.05
 _NEARLY = 0.95
 _MOST_PLACES = 6
 
@@ -115,7 +117,14 @@ def _crashed(standings: Mapping[int, Standing]) -> list[int]:
     latest = max(each.file.facts.written for each in standings.values())
     margin = _OUTLIVED_SECONDS + max(file.facts.pause for file in dead.values())
     early = [rank for rank, file in dead.items() if file.facts.written < latest - margin]
-    return early or [rank for rank, file in dead.items() if lost and file.facts.written < min(lost) + 0.05]
+    first = _first_to_die(standings)
+    return early or [rank for rank in first if lost and dead[rank].facts.written < min(lost) + _OUTLIVED_SECONDS]
+
+
+def _first_to_die(standings: Mapping[int, Standing]) -> list[int]:
+    deaths = {rank: each.file.facts.written for rank, each in standings.items() if each.fate == "died"}
+    first = min(deaths.values(), default=0.0)
+    return [rank for rank, when in deaths.items() if when < first + _AT_ONCE_SECONDS]
 
 
 def _timed_out(standing: Standing) -> bool:
@@ -165,7 +174,11 @@ def _without_a_cause(standings: Mapping[int, Standing], size: int) -> tuple[Cert
     cut_off = [each for each in working if each.fate == "cut off"]
     if not stalled and not cut_off:
         title = "The job was healthy when it was stopped from outside"
-        return Certainty.NO_FAULT, Finding("no_fault", "info", (), f"{agreed}\n{places}", title=title)
+        first = tuple(_first_to_die(standings))
+        is_known = all(each.file.facts.exited for each in working) and 0 < len(first) <= len(working) / 2
+        hint = f"{sentence(name_ranks(first))} ended first. If nobody stopped the job, look for an out-of-memory kill."
+        finding = Finding("no_fault", "info", (), f"{agreed}\n{places}", title=title)
+        return Certainty.NO_FAULT, dataclasses.replace(finding, hint=hint, suspects=first) if is_known else finding
     unrecorded = tuple(rank for rank in range(size) if rank not in standings)
     if cut_off and not stalled and not any(map(_timed_out, cut_off)):
         error = cut_off[0].file.state.exception

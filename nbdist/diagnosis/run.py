@@ -57,6 +57,10 @@ def outcome_of(run: Run) -> Outcome:
     told = _how_it_stopped(run, failure)
     if run.setting.ranks_live_on:
         told += [*_what_lives_on(run.ranks), *run.not_reset]
+        if updating := [rank for rank in failure.raised if rank in run.steps and run.steps[rank].in_update]:
+            told.append(
+                f"On {name_ranks(updating)} the error came from inside an optimizer's step, which may be half done."
+            )
     aftermath = " ".join(told)
     return Outcome(status, len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started, aftermath)
 

@@ -15,12 +15,16 @@ def explain(steps: Mapping[int, Steps], raised: Collection[int], setting: Settin
     groups = {each.peers for each in steps.values() if len(each.peers) > 1}
     latest = {peers: max(steps[peer].finished for peer in peers if peer in steps) for peers in groups}
     sharing = {rank: each for rank, each in steps.items() if each.peers in groups}
-    lagging = [rank for rank, each in sharing.items() if each.finished < latest[each.peers]]
+    # A failure costs a rank at most one turn of each optimizer. A larger gap is the program's own doing.
+    turn = max(each.optimizers for each in sharing.values()) if sharing else 0
+    lagging = [rank for rank, each in sharing.items() if 0 < latest[each.peers] - each.finished <= turn]
     # An optimizer that raises by itself usually does so before it changes anything.
     cut = [rank for rank, each in sharing.items() if each.in_update and rank not in raised]
     behind = sorted({*lagging, *cut})
-    if not behind or not setting.ranks_live_on:
+    if not setting.ranks_live_on:
         return []
+    if not behind:
+        return _unequal_schedules(sharing)
     whole = sorted(rank for rank in sharing if rank not in behind)
     told = []
     if lagging:
@@ -40,9 +44,25 @@ def explain(steps: Mapping[int, Steps], raised: Collection[int], setting: Settin
     return [Finding("torn_step", "warning", tuple(behind), " ".join(told), hint, title)]
 
 
+def _unequal_schedules(steps: Mapping[int, Steps]) -> list[Finding]:
+    ahead = {(each.peers, each.finished) for each in steps.values() if each.rescheduled}
+    behind = sorted(
+        rank for rank, each in steps.items() if (each.peers, each.finished) in ahead and not each.rescheduled
+    )
+    if not behind:
+        return []
+    message = (
+        f"After the last optimizer step the learning rate changed on other ranks, and not yet on {name_ranks(behind)}."
+    )
+    ranks = rank_ranges(behind).replace(" ", "")
+    hint = f"Before you train on, step the scheduler once in a `%%rank {ranks}` cell."
+    title = f"{sentence(name_ranks(behind, 'is', 'are'))} behind in the learning rate's schedule"
+    return [Finding("torn_step", "warning", tuple(behind), message, hint, title)]
+
+
 def copy_state(model: str, optimizer: str, source: int) -> str:
     return (
-        f"Before you train on, copy rank {source}'s state to all, in a distributed cell: "
+        f"Before you train on, copy rank {source}'s state to all, a scheduler's too, in a distributed cell: "
         f"`state = [{model}.state_dict(), {optimizer}.state_dict()]; "
         f"dist.broadcast_object_list(state, src={source}); "
         f"{model}.load_state_dict(state[0]); {optimizer}.load_state_dict(state[1])`"
@@ -60,6 +80,6 @@ def _remedy(behind: Mapping[int, Steps], whole: Mapping[int, Steps], one_behind:
         ranks = rank_ranges(behind).replace(" ", "")
         return (
             f"The gradients of the missing step are still there. Before you train on, finish it in a `%%rank {ranks}` "
-            f"cell: any clipping that was not reached, and then `{optimizer}.step()`"
+            f"cell: any clipping that was not reached, then `{optimizer}.step()`, then any scheduler's step."
         )
     return "No rank holds a whole copy of one step. Load your last checkpoint before you train on."

@@ -16,14 +16,17 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from nbdist.log import logged
+from nbdist.rank.frameworks import ddp
 from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.stacks import frames_from
 from nbdist.records.steps import Pace, Sharing, Steps
 
 _STEP = ("torch/optim/optimizer.py", "wrapper")  # around every optimizer's `step`, and calls the hooks
+_DEEPSPEED_STEP = ("deepspeed/runtime/engine.py", "_take_model_step")
 _SHARING_UPDATES = (("deepspeed/runtime/utils.py", "all_gather_dp_groups"),)
 # Not to be cut either, though a rank that is released from a call in them has updated nothing yet.
-_OTHER_UPDATES = (("torch/optim/lr_scheduler.py", "step"), ("deepspeed/runtime/engine.py", "_take_model_step"))
+_OTHER_UPDATES = (("torch/optim/lr_scheduler.py", "step"), _DEEPSPEED_STEP)
 _SHARING: dict[str, Sharing] = {
     "zero.gradients": "partitioned",  # the hardest to mend first
     "fsdp.gradients": "sharded",
@@ -40,7 +43,7 @@ class StepKeeper:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._main = threading.get_ident()
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._shared: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # this cell's optimizers
         self._stop_is_due: Callable[[], bool] = lambda: False
         self.begin_cell()
 
@@ -56,18 +59,27 @@ class StepKeeper:
         self._held = False
         self._updating = False  # when a stop last tried to land
         self._ended_at = 0.0
+        self._last: tuple[Callable[[], Any], list[float]] = (lambda: None, [])  # the last to step, and at what rates
         self._turn: set[int] = set()  # the optimizers that have begun this step
         self._owed: set[int] = (
             set()
         )  # those that took part in the last step, or have begun, and have not ended this one
-        self._optimizers.clear()
+        self._shared.clear()
+        self._sharing = 0  # how many of them update a model that ranks train together
 
     def brake(self, job: int, limit: int, at_gate: bool, progress: int) -> Pace:
         """From the control thread. The limit is set before the count is read, so no step slips between them."""
         self._limit = max(limit, self._limit or 0)
         peers = frozenset(rank for ranks in self._groups().values() for rank in ranks)
         return Pace(
-            job, self._begun, self._whole == self._begun, not (self._held or at_gate), progress, peers, self._updating
+            job,
+            self._begun,
+            self._whole == self._begun,
+            not (self._held or at_gate),
+            progress,
+            peers,
+            self._updating,
+            self._is_rescheduled(),
         )
 
     def must_not_stop(self, frame: FrameType | None) -> bool:
@@ -86,12 +98,21 @@ class StepKeeper:
             self._finished,
             frozenset(rank for ranks in shared.values() for rank in ranks),
             next((_SHARING[origin] for origin in _SHARING if origin in shared), "replicated"),
+            optimizers=self._sharing,
+            rescheduled=self._is_rescheduled(),
             in_update=not (self._held or _ended_before_update(frames))
             and _is_updating(reversed(frames), _SHARING_UPDATES),
             in_backward=any(frame.f_code.co_name == "_engine_run_backward" for frame in frames),
             model=next((n for n, v in variables if issubclass(type(v), torch.nn.parallel.DistributedDataParallel)), ""),
-            optimizer=next((n for n, v in variables if any(v is each for each in self._optimizers)), ""),
+            optimizer=next(
+                (n for n, v in variables if any(v is each and self._shared[each] for each in self._shared)), ""
+            ),
         )
+
+    def _is_rescheduled(self) -> bool:
+        reference, rates = self._last
+        optimizer = reference()
+        return optimizer is not None and _rates(optimizer) != rates
 
     def _groups(self) -> dict[str, set[int]]:
         """The members of this cell's recent calls, by origin. Join lets ranks take unequal numbers of steps."""
@@ -101,8 +122,19 @@ class StepKeeper:
             found.setdefault(origin, set()).update(ranks)
         return {} if "ddp.join" in found else found
 
+    def _follows(self, optimizer: Any, step: FrameType) -> bool:
+        """Beside a shared model, one rank's own probe or critic may take any number of steps."""
+        if threading.get_ident() != self._main or _is_nested(step):
+            return False
+        if optimizer not in self._shared:
+            self._shared[optimizer] = False
+            with logged("looking at an optimizer"):
+                self._shared[optimizer] = _is_shared(optimizer, step)
+            self._sharing += self._shared[optimizer]
+        return self._shared[optimizer] or not self._sharing
+
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._main or _is_nested(sys._getframe(1)):
+        if torch.compiler.is_compiling() or not self._follows(optimizer, sys._getframe(1)):
             return
         if id(optimizer) in self._turn or not self._turn:
             self._begun += 1  # first, so that a brake which comes now counts this step or holds it
@@ -112,7 +144,6 @@ class StepKeeper:
         self._whole = self._begun - 1
         self._turn.add(id(optimizer))
         self._owed.add(id(optimizer))
-        self._optimizers.add(optimizer)
 
     def _hold(self) -> None:
         self._begun -= 1
@@ -124,11 +155,13 @@ class StepKeeper:
         self._begun += 1
 
     def _after(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._main or _is_nested(sys._getframe(1)):
+        if torch.compiler.is_compiling() or not self._follows(optimizer, sys._getframe(1)):
             return
-        self._finished += 1
+        self._finished += self._shared[optimizer]
         self._updating = False
         self._ended_at = time.monotonic()
+        if self._shared[optimizer]:
+            self._last = weakref.ref(optimizer), _rates(optimizer)
         self._owed.discard(id(optimizer))
         if not self._owed:
             self._whole = self._begun
@@ -140,6 +173,18 @@ def _is(frame: FrameType, place: tuple[str, str]) -> bool:
 
 def _ended_before_update(frames: list[FrameType]) -> bool:
     return any("BEFORE_UPDATE" in frame.f_globals for frame in frames)
+
+
+def _rates(optimizer: Any) -> list[float]:
+    """Not those held in tensors, which could not be read without waiting for the device."""
+    return [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
+
+
+def _is_shared(optimizer: Any, step: FrameType) -> bool:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    if any(type(each).__name__ == "DTensor" or hasattr(each, "_fsdp_flattened") for each in parameters):
+        return True
+    return any(_is(frame, _DEEPSPEED_STEP) for frame in frames_from(step)) or ddp.syncs_any(parameters)
 
 
 def _is_nested(step: FrameType) -> bool:

@@ -30,15 +30,18 @@ class Pace:
     progress: int = 0  # of its gate
     peers: frozenset[int] = frozenset()  # those that it has made calls with; none under Join
     updating: bool = False
+    rescheduled: bool = False  # its learning rate has changed since its last step
 
 
 @dataclass(frozen=True)
 class Steps:
     """Where a cell left a rank's optimizers."""
 
-    finished: int = 0  # calls of `step` that returned
+    finished: int = 0  # calls of `step` that returned, on a model that ranks train together
     peers: frozenset[int] = frozenset()  # those that it shares gradients with, itself included; none under Join
     sharing: Sharing = "replicated"
+    optimizers: int = 0  # that made those calls
+    rescheduled: bool = False  # its learning rate has changed since the last of them
     in_update: bool = False  # it left in the middle of a parameter update
     in_backward: bool = False
     model: str = ""  # their names, where the cell has any

@@ -162,3 +162,30 @@ def test_ranks_under_join_may_be_on_different_steps(world):
     with pytest.raises(nbdist.DistributedError):
         world.run("with net.join():\n    train(net, [adam], [], 0, 2 + rank)\n1 / 0")
     assert kinds() == ["exception"]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "adam.step(); rank or own.step()",
+        "rank or adam.step(); [dist.broadcast(each.data, 0) for each in net.parameters()]",
+    ],
+)
+def test_steps_that_only_one_rank_is_meant_to_take_are_not_torn(world, step):
+    world.run("net, (adam,), _ = build('ddp'); own = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())")
+    with pytest.raises(nbdist.DistributedError):
+        world.run(f"for step in range(3):\n    backward(net, step); {step}\n1 / 0")
+    assert kinds() == ["exception"]
+
+
+def test_a_rank_that_logs_between_the_step_and_the_scheduler_catches_up(world, fifo):
+    world.run("net, (adam,), (schedule,) = build('ddp')")
+    pressing = interrupt_when(world, fifo)
+    loop = "while True:\n    backward(net, 0); adam.step()\n    {}\n    schedule.step()"
+    with pytest.raises(KeyboardInterrupt):
+        world.run(loop.format("if rank == 0 and not schedule.last_epoch: open(fifo, 'w').close(); time.sleep(0.4)"))
+    pressing.join()
+    assert kinds() == ["interrupt"] and len(set(world.pull("schedule.last_epoch"))) == 1
+    with pytest.raises(nbdist.DistributedError):
+        world.run(loop.format("assert rank"))
+    assert [(each.kind, each.ranks) for each in nbdist.last_report().findings[1:]] == [("torn_step", (0,))]

@@ -39,7 +39,8 @@ class Alignment:
             paces = self._ask({rank: limits.get(rank, 0) for rank in ranks}, deadline, listen)
             limits = targets(paces)
             active = {rank: paces[rank] for rank in running() if rank in paces}
-            if all(pace.whole and pace.begun >= limits[rank] for rank, pace in active.items()):
+            rescheduled = {pace.peers for pace in paces.values() if pace.rescheduled}
+            if all(_has_arrived(pace, limits[rank], pace.peers in rescheduled) for rank, pace in active.items()):
                 return
             still = still + 1 if active == before and not any(pace.moving for pace in active.values()) else 0
             before = active
@@ -61,6 +62,10 @@ class Alignment:
         while limits.keys() - self._paces.keys() - self._rank_set.dead.keys() and time.monotonic() < deadline:
             listen(deadline - time.monotonic())
         return self._paces
+
+
+def _has_arrived(pace: Pace, target: int, a_peer_is_rescheduled: bool) -> bool:
+    return pace.whole and pace.begun >= target and (pace.rescheduled or not a_peer_is_rescheduled)
 
 
 def targets(paces: Mapping[int, Pace]) -> dict[int, int]:

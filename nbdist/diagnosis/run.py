@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbdist.diagnosis import losses, silent, torn_steps, verdict
+from nbdist.diagnosis import losses, resources, silent, torn_steps, verdict
 from nbdist.diagnosis.verdict import Failure
 from nbdist.records.leftovers import Loss
 from nbdist.records.outcome import Ending, Finding, Outcome, RankOutcome
+from nbdist.records.resources import LineTime
 from nbdist.records.routing import LinkLost
 from nbdist.records.setting import Setting
 from nbdist.records.status import Cause
@@ -37,6 +38,7 @@ class Run:
     setting: Setting = Setting.CELL
     losses: Sequence[Loss] = ()  # what the recovery could not keep
     training: Sequence[Finding] = ()  # judged while it ran
+    busiest: Mapping[int, Sequence[LineTime]] = field(default_factory=dict)
 
 
 def outcome_of(run: Run) -> Outcome:
@@ -52,6 +54,8 @@ def outcome_of(run: Run) -> Outcome:
     findings += [*silent.explain(run.summaries), *run.training]
     if not failure:
         findings += silent.straggler(run.summaries, run.seconds, run.setting)
+    findings = resources.annotated(findings, run.ranks, run.busiest)
+    if not failure:
         return Outcome("ok", len(run.ranks), tuple(findings), run.ranks, run.seconds, run.started)
     status = _ENDINGS.get(failure.cause, "error")
     told = _how_it_stopped(run, failure)

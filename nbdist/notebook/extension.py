@@ -10,11 +10,12 @@ from nbdist.notebook.hooks import Hooks
 from nbdist.notebook.magics.compare import CompareMagics
 from nbdist.notebook.magics.distributed import DistributedMagics
 from nbdist.notebook.magics.explain import ExplainMagics
+from nbdist.notebook.magics.resources import ResourceMagics
 from nbdist.notebook.magics.shapes import ShapeMagics
 from nbdist.notebook.magics.verify import VerifyMagics
 from nbdist.notebook.session import Session
 
-_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics, VerifyMagics, ExplainMagics]
+_MAGICS = [DistributedMagics, ShapeMagics, CompareMagics, VerifyMagics, ExplainMagics, ResourceMagics]
 
 
 def load_ipython_extension(shell: Any) -> None:

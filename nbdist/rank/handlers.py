@@ -7,11 +7,13 @@ from typing import Any
 from nbdist.rank import frameworks, recovery
 from nbdist.rank.execution import cells, copies, prompts, scripts, variables
 from nbdist.rank.probes import handlers as probes
+from nbdist.rank.resources import memory
 from nbdist.rank.runtime import Rank
 from nbdist.rank.verify import handlers as verify
 from nbdist.records import requests
 from nbdist.records.asking import Request
 from nbdist.records.recovery import GiveEvidence, Recover
+from nbdist.records.resources import MeasureMemory, ReadProfile
 from nbdist.records.steps import DropUnfinished
 from nbdist.records.variables import FindChanged, Refill, TieViews
 from nbdist.records.verify_requests import BeginRun, CallAndKeep, CompareRuns, SaveRun
@@ -47,6 +49,10 @@ def handle(rank: Rank, request: Request[Any]) -> Any:
             return prompts.post_mortem(rank)
         case DropUnfinished(left):
             return frameworks.reset(left)
+        case MeasureMemory():
+            return memory.measure(rank)
+        case ReadProfile():
+            return rank.sampler.profile()
         case GiveEvidence():
             return recovery.evidence(rank, request)
         case Recover():

@@ -23,6 +23,7 @@ from nbdist.rank.gate.mailbox import Mailbox
 from nbdist.rank.gate.routed_mailbox import RoutedMailbox
 from nbdist.rank.interrupts import Interrupts
 from nbdist.rank.recorder.ledger import Ledger
+from nbdist.rank.resources.sampler import Sampler
 from nbdist.rank.status import Observer
 from nbdist.rank.steps import StepKeeper
 from nbdist.rank.training.watch import TrainingWatch
@@ -59,6 +60,7 @@ class Rank:
         self._mailbox = self._routed or Mailbox(*posting)
         self.gate = Gate(setup.rank, setup.world_size, self._mailbox, self._refused.set)
         self.ledger = Ledger(setup.rank)
+        self.sampler = Sampler(self.gate, self.ledger)
         self.observer = Observer(setup.rank, self.gate, self.ledger)
         self.steps = StepKeeper(self.ledger)
         self.training = TrainingWatch(self)

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal
 
 from nbdist.records.asking import Reply, Request
 from nbdist.records.frames import Raised, Stack
+from nbdist.records.resources import LineTime
 from nbdist.records.routing import Route, Traffic
 from nbdist.records.status import Status
 from nbdist.records.steps import Steps, Unfinished
@@ -188,6 +189,7 @@ class Done(Generic[Reply]):
     unfinished: frozenset[Unfinished] = frozenset()
     steps: Steps = field(default_factory=Steps)
     summary: Summary = field(default_factory=Summary)
+    busiest: tuple[LineTime, ...] = ()  # the lines at which it spent longest, waits aside
 
 
 # From the process that watches a rank

@@ -61,6 +61,7 @@ class RankOutcome:
     output: str = ""  # the head and tail of what it printed
     signal: str = ""  # the name of the one that ended it
     lost: bool = False  # its machine or launcher went away
+    memory: int = 0  # bytes resident when it was last asked, for a dead rank
 
 
 @dataclass(frozen=True)

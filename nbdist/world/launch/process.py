@@ -34,8 +34,12 @@ Deliver = Callable[[int, Any], None]
 # Ends the rank's whole process group once its input closes: when the rank dies, or when we do, however
 # suddenly. A shell is used because it is small; it ignores the signals that are aimed at the kernel.
 _GUARD = 'trap "" INT TERM HUP; read line; kill -s KILL -- "-$1" 2>/dev/null || kill -s KILL "$1" 2>/dev/null'
-# torch 2.10 prints this for every group, ours included.
-_GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number[a-z :]+\d+\n")
+_OUR_DOING = re.compile(
+    # torch 2.10 prints this for every group, ours included.
+    r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number[a-z :]+\d+\n"
+    # The profiler prints this, and then works, since a rank is not forked from the thread that imported torch.
+    r"|ERROR: External init callback must run in same thread as registerClient \(-?\d+ != -?\d+\)\n"
+)
 _SPAWN = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     f"from {run_spawned.__module__} import {run_spawned.__name__} as run; run(int(sys.argv[1]))"
@@ -160,7 +164,7 @@ class RankProcess:
             data = os.read(self._pipes[stream][0], 1 << 20)
         except BlockingIOError:
             return True
-        if text := _GLOO_GREETING.sub("", self._decoders[stream].decode(data)):
+        if text := _OUR_DOING.sub("", self._decoders[stream].decode(data)):
             self._deliver(self.rank, Printed(stream, text))
         return bool(data)
 

@@ -108,6 +108,7 @@ print(" done", "2/2" in kept.getvalue())
 
 def test_a_workers_bar_does_not_flood_the_log(notebook):
     result = notebook.ok("""%%rank 0
+warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
 for _ in tqdm(range(1), leave=False):
     if not (child := os.fork()):
         list(tqdm(range(20), mininterval=0))

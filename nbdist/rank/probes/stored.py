@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from nbdist.records.shown_names import child_name
 from nbdist.wire import sources
 
-SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+SCALARS: frozenset[type] = frozenset({int, float, bool, str, bytes, complex, type(None)})
 CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 
 # With the lists in which a recurrent layer repeats its parameters.

@@ -31,11 +31,9 @@ class Pulled(list[Any]):
 class Sync:
     """What the ranks have of the kernel's namespace, and the sending of what they lack."""
 
-    def __init__(
-        self, namespace: dict[str, Any], size: int, forked: bool, ask: Ask | None = None, device: str = "cpu"
-    ) -> None:
+    def __init__(self, namespace: dict[str, Any], size: int, forked: bool, ask: Ask, device: str) -> None:
         self._namespace, self._everyone, self._forked = namespace, frozenset(range(size)), forked
-        self._ask, self._device = ask or (lambda request, ranks: {}), device
+        self._ask, self._device = ask, device
         self._seen: dict[str, Any] = {}
         self._stale: dict[str, frozenset[int]] = {}
         self._assigned: dict[str, frozenset[int]] = {}  # where a rank's own value stands
@@ -96,11 +94,6 @@ class Sync:
             self._assigned[name] = self._assigned.get(name, frozenset()) | {rank}
             if name in self._stale and name not in self._fresh:
                 self._stale[name] -= {rank}
-
-    def surroundings(self, history: str) -> Surroundings | None:
-        now, before = Picture.now(history), self._followed
-        self._followed = now
-        return now.changes_since(before)
 
     def follow_surroundings(self, history: str) -> list[str]:
         """Returns notices. What is interrupted or fails is sent again the next time."""

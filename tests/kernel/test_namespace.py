@@ -59,6 +59,11 @@ def test_replacing_a_rank_s_value_is_noticed_even_with_an_equal_object(kernel):
     ("cell", "expected"),
     [
         ("if True:\n    step = 0", 0),
+        ("for step in range(1):\n    pass", 0),
+        ("for step in range(0):\n    pass", 500),
+        ("import contextlib\nwith contextlib.nullcontext(0) as step:\n    pass", 0),
+        ("assert not (step := 0)", 0),
+        ("match 0:\n    case step:\n        pass", 0),
         ("if False:\n    step = 0", 500),
         ("%%time\nstep = 0", 0),
         ("step = 0\n1 / 0", 0),
@@ -86,13 +91,27 @@ def test_a_later_assignment_on_one_rank_beats_the_kernel_s(kernel):
     assert kernel.pull("owner") == ["kernel", "rank"]
 
 
-def test_a_change_in_place_needs_a_push(kernel):
+def test_a_change_in_place_arrives_unless_the_ranks_have_made_their_own(kernel):
     kernel.ok("settings = {'depth': 1}")
     assert kernel.pull("settings") == [{"depth": 1}] * 2
-    kernel.ok("settings['depth'] = 2")
-    assert kernel.pull("settings") == [{"depth": 1}] * 2
+    kernel.ok("settings['depth'] = 2\nearly.x = -3.0")
+    assert kernel.pull("(settings, repr(early.x))") == [[{"depth": 2}, "-3.0"]] * 2
+    kernel.ok("%%rank 1\nsettings['depth'] = 7")
+    kernel.ok("settings['depth'] = 3")
+    assert "and on rank 1 too, so the copies differ" in kernel.ok("%%distributed\nsettings").printed
+    assert kernel.pull("settings") == [{"depth": 2}, {"depth": 7}]
     kernel.ok("%dist_push settings")
-    assert kernel.pull("settings") == [{"depth": 2}] * 2
+    assert kernel.pull("settings") == [{"depth": 3}] * 2
+
+
+def test_a_statement_that_changes_a_large_value_or_a_module_is_named(kernel, tmp_path):
+    (tmp_path / "local_config.py").write_text("RATE = 1\n")
+    kernel.ok(f"import sys; sys.path.append({str(tmp_path)!r})\nimport local_config\nrows = [0] * 50_000")
+    assert kernel.ok("%%distributed\nrows[-1], local_config.RATE").printed == ""
+    kernel.ok("rows[-1] = local_config.RATE = 2")
+    printed = kernel.ok("%%distributed\nrows[-1], local_config.RATE").printed
+    assert "`rows` was changed in place" in printed and "the module `local_config`" in printed
+    assert kernel.ok("%%distributed\nrows[-1], local_config.RATE").printed == ""
 
 
 def test_pulled_values_and_the_six_names_are_never_sent(kernel):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -102,7 +102,11 @@ class Bearing:
     """Questions about one file. Names are matched across all of its scopes, which errs towards counting."""
 
     def __init__(self, tree: ast.Module) -> None:
-        self._defined = {node.name for node in ast.walk(tree) if isinstance(node, FUNCTIONS)}
+        self._defined = Counter(node.name for node in ast.walk(tree) if isinstance(node, FUNCTIONS))
+        self._quiet: set[str] = set()  # the file's own functions that call nothing which could communicate
+        for node in (each for each in tree.body if isinstance(each, ast.FunctionDef) and not each.decorator_list):
+            if self._defined[node.name] == 1 and not self.may_communicate(node):
+                self._quiet.add(node.name)
         self._steps: dict[ast.stmt, _Step] = {}
         self._readers: defaultdict[str, list[_Step]] = defaultdict(list)
         self._blocks: defaultdict[str, list[Span]] = defaultdict(list)  # by the name of their context
@@ -144,7 +148,7 @@ class Bearing:
     def _is_plain(self, call: ast.Call) -> bool:
         function = call.func
         if isinstance(function, ast.Name):
-            return function.id in _PLAIN_BUILTINS and function.id not in self._defined
+            return function.id in (self._quiet if function.id in self._defined else _PLAIN_BUILTINS)
         while isinstance(function, ast.Attribute):
             function = function.value
         if getattr(function, "id", "") in _PLAIN_MODULES:

@@ -23,7 +23,7 @@ def add_filter(scope: Scope, test: ast.expr, reach: Reach, counted: ast.expr, *,
     """
     if not reach.calls and "grad" not in names_in(test):
         return counted
-    key = scope.new_key()
+    key = scope.key(test, "filter")
     condition = f"if {ast.unparse(test)}"[:LONGEST_SOURCE]
     more: dict[str, Any] = {"feeds": reach.calls, "returned": reach.returned, "name": chosen[:LONGEST_SOURCE]}
     scope.add(key, "filter", test.lineno, span_of(test), condition=condition, **more)
@@ -46,7 +46,7 @@ def count_flag(scope: Scope, statement: ast.stmt, shared: frozenset[str], *, in_
         return
     if not is_constant and not isinstance(value, _MAY_BE_TRUTH):
         return
-    key = scope.new_key()
+    key = scope.key(statement, "flag")
     more: dict[str, Any] = {"name": ast.unparse(target), "names": frozenset({name})}
     scope.add(key, "flag", statement.lineno, span_of(statement), is_foreign=is_foreign, is_fixed=is_constant, **more)
     statement.value = scope.counted(key, value) if is_constant else scope.noted(key, value)
@@ -81,7 +81,7 @@ class Choices(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         condition = f"if {ast.unparse(node.test)}"
         plain_test, picks_parts = copy.deepcopy(node.test), self._picks_parts(node)
-        reached, chosen = self._scope.new_key(), ast.unparse(node.body)
+        reached, chosen = self._scope.key(node, "reached"), ast.unparse(node.body)
         keys = [
             self._add_choice(node, arm, label, node.test, reached)
             for arm, label in ((node.body, condition), (node.orelse, f"else of {condition}"))
@@ -95,7 +95,7 @@ class Choices(ast.NodeTransformer):
         return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        reached = self._scope.new_key()
+        reached = self._scope.key(node, "reached")
         keys = []
         for index, operand in enumerate(node.values[1:], 1):
             test: ast.expr = ast.BoolOp(node.op, node.values[:index]) if index > 1 else node.values[0]
@@ -116,7 +116,7 @@ class Choices(ast.NodeTransformer):
         for loop, test in tests.items():
             counted = test
             if communicates:
-                reached, key = self._scope.new_key(), self._scope.new_key()
+                reached, key = self._scope.key(loop.target, "reached"), self._scope.key(test, "choice")
                 more: dict[str, Any] = {"whole": span_of(node), "loop": reached, "names": names_in(test)}
                 condition = f"if {ast.unparse(test)}"[:LONGEST_SOURCE]
                 self._scope.add(key, "choice", test.lineno, span_of(node), condition=condition, **more)
@@ -137,7 +137,7 @@ class Choices(ast.NodeTransformer):
     def _add_choice(self, node: ast.expr, arm: ast.expr, label: str, test: ast.expr, reached: int) -> int | None:
         if node not in self._callees and not self._bearing.may_communicate(arm):
             return None
-        key = self._scope.new_key()
+        key = self._scope.key(arm, "choice")
         more: dict[str, Any] = {"whole": span_of(node), "loop": reached, "names": names_in(test)}
         more["governs"] = self._bearing.blocks_under([self._statement])
         body = span_of(self._statement if node in self._callees else arm)

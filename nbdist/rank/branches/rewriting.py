@@ -8,7 +8,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from nbdist.rank.branches import counters, expressions, readers
+from nbdist.rank.branches import expressions, readers
 from nbdist.rank.branches.bearing import FUNCTIONS, Bearing, Reach, collected_by, name_of, names_in, span_of
 from nbdist.rank.branches.scope import Scope
 from nbdist.records.branches import Span
@@ -20,9 +20,6 @@ _OPEN_DECORATORS = frozenset(
     {"staticmethod", "classmethod", "property", "setter", "override", "wraps", "contextmanager", "cache", "lru_cache"}
     | {"no_grad", "enable_grad", "inference_mode", "autocast", "compile"}
 )
-
-
-taken, known = counters._taken, counters._known  # until their readers call `counters`
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,7 @@ class _Counters:
                 self._visit_function(node, Scope(filename, name + ast.dump(node), name, span_of(node)))
 
     def _visit_function(self, node: ast.FunctionDef | ast.AsyncFunctionDef, scope: Scope) -> None:
-        key, quiet = scope.new_key(), not self._bearing.may_communicate(*node.body)
+        key, quiet = scope.key(node, "function"), not self._bearing.may_communicate(*node.body)
         declarations = (each for each in ast.walk(node) if isinstance(each, (ast.Global, ast.Nonlocal)))
         shared = frozenset(name for each in declarations for name in each.names)
         self.visit_block(node.body, _Place(scope, key, shared=shared, quiet_function=quiet))
@@ -96,7 +93,7 @@ class _Counters:
         scope, test = place.scope, getattr(node, "test", None)
         quiet = not self._bearing.may_communicate(*node.body, *filter(None, [test]))
         filters = self._filters_in(node) if isinstance(node, ast.For) else {}
-        key = place.rounds if quiet else scope.new_key()
+        key = place.rounds if quiet else scope.key(node, "loop")
         self.visit_block(node.body, dataclasses.replace(place, rounds=key, loop=node, quiet_loop=quiet))
         self.visit_block(node.orelse, place)
         for statement, (plain, reach) in filters.items():
@@ -151,7 +148,7 @@ class _Counters:
             left = (scope.span if isinstance(last, ast.Return) else loop) or span_of(last)
             first = loop[0] if loop and not isinstance(last, ast.Continue) else last.lineno + 1
             skips = (min(first, skips[0]) if skips else first, left[1])
-        key = scope.new_key()
+        key = scope.key(arm.body[0], "arm")
         scope.add(
             key,
             "jump" if jumps else "arm",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import hashlib
 import linecache
-from typing import Any
+from typing import Any, Literal
 
 from nbdist.rank.branches import counters
+from nbdist.rank.branches.bearing import span_of
 from nbdist.rank.branches.counters import COMPILING, NOTE, TAKEN
 from nbdist.records.branches import Branch, BranchKind, Span
 from nbdist.wire import sources
@@ -26,18 +27,21 @@ LONGEST_SOURCE = 300
 
 
 class Scope:
-    """Keys follow from `identity` alone, so that running a cell again gives its functions the same bytecode."""
+    """Keys follow from `identity` and not from the file, so a cell's functions have one bytecode on every run."""
 
     def __init__(self, filename: str, identity: str, name: str = "", span: Span | None = None) -> None:
         self.filename, self.name, self.span = filename, name, span
         self.has_notes = False
         self.branches: dict[int, Branch] = {}
-        digest = hashlib.blake2b(identity.encode(errors="backslashreplace"), digest_size=6).digest()
-        self._last_key = int.from_bytes(digest, "big")
+        self._digest = hashlib.blake2b(identity.encode(errors="backslashreplace"), digest_size=6)
 
-    def new_key(self) -> int:
-        self._last_key += 2  # a note counts under two
-        return self._last_key
+    def key(self, node: ast.stmt | ast.expr, use: BranchKind | Literal["reached"]) -> int:
+        """An even number, since a note counts under the next one too."""
+        top = self.span[0] if self.span else 0
+        first, last = span_of(node)
+        digest = self._digest.copy()
+        digest.update(f"{use} {first - top} {node.col_offset} {last - top} {node.end_col_offset}".encode())
+        return int.from_bytes(digest.digest(), "big") * 2
 
     def line(self, number: int) -> str:
         return linecache.getline(self.filename, number)

@@ -75,8 +75,8 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
         if not _is_users(type(value)):
             return None
         found = {}
-    for cls in filter(_is_users, type(value).__mro__[:-1]):
-        for name, slot in list(vars(cls).items()) if "__slots__" in vars(cls) else ():
+    for cls in type(value).__mro__[:-1]:
+        for name, slot in list(vars(cls).items()) if "__slots__" in vars(cls) and _is_users(cls) else ():
             if type(slot) is types.MemberDescriptorType and hasattr(value, name):
                 found[name] = slot.__get__(value)
     return found
@@ -124,6 +124,8 @@ class _Look:
         self.parts.append(value)
         if issubclass(kind, torch.Tensor):
             return self._unseen(value), None if self._only_if_plain else _tensor_state(value)
+        if issubclass(kind, torch.nn.Module):
+            return self._unseen(value), None if self._only_if_plain else self._module(value, depth)
         if is_array(value):
             return self._array(value)
         attributes = self._attributes(value, depth)
@@ -148,8 +150,11 @@ class _Look:
         kinds = tuple(map(type, items))
         if _SCALARS.issuperset(kinds):  # compared by identity first, so that a long string is never read
             return kinds, items
-        forms = []
+        forms: list[object] = []
         for item in items:
+            if type(item) in _SCALARS:
+                forms.append((type(item), item))
+                continue
             if self._budget < 0:
                 self.is_plain = False
                 break
@@ -162,16 +167,21 @@ class _Look:
         attributes = None if kind in (dict, list) else attributes_of(value)
         if attributes is None:
             return None
-        if issubclass(kind, torch.nn.Module):
-            self.is_plain = False
-            shown = [name for name in attributes if name[:1] != "_" or (name in _MODULE_PARTS and attributes[name])]
-        elif issubclass(kind, (type, *_RECORDS)) or _is_users(kind):
+        if issubclass(kind, (type, *_RECORDS)) or _is_users(kind):
             shown = list(attributes)
         else:  # a library's private attributes may be caches, which change when they are read
             shown = [name for name in attributes if str(name)[:1] != "_"]
             self.is_plain &= all(_is_atom(each) for name, each in attributes.items() if str(name)[:1] == "_")
         shown.sort(key=str)
         return shown, self._items(tuple(attributes[name] for name in shown), depth)
+
+    def _module(self, module: torch.nn.Module, depth: int) -> object:
+        """Its settings, tensors, hooks and children, with no look at the many empty tables of a module."""
+        attributes = vars(module).copy()
+        members = {name: each for name, each in attributes.items() if name[:1] != "_"}
+        for table in _MODULE_PARTS:
+            members.update(attributes.get(table) or ())
+        return tuple(members), self._items(tuple(members.values()), depth)
 
     def _array(self, array: Any) -> object:
         if array.dtype.hasobject:

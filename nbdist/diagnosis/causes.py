@@ -20,16 +20,16 @@ def trace_back(
     """`root` with its cause and remedy, and where the ranks parted. `background`: open calls of other threads."""
     if root.kind in ("interrupt", "timeout"):  # there, a lower count is only lag
         return [root]
-    aside = [call for call in root.calls if call in background]
+    aside = _made_aside(root.calls, background)
     if 0 < len(aside) < len(root.calls) and _collide(root):
         shared = "A background save" if any(call.activity == "save" for call in aside) else "A background thread"
         headline = f"{shared} shares {group_of(aside[0])} with other calls"
         return [_led_by(headline, dataclasses.replace(root, hint=remedies.for_sharing_a_group(aside)))]
     in_step = _is_in_step(root)
     parted = divergence.explain(evidence, root.calls, world_size, in_step=in_step)
-    if in_step and (parted is None or root.kind == "dtype_mismatch"):
+    if in_step and (parted is None or not parted.headline or root.kind == "dtype_mismatch"):
         return [root]
-    parting = parted.finding.lines[0] if parted else None
+    parting = parted.to_mend if parted else None
     headline = parted.headline if parted else ""
     if parted and parted.in_own_arms and root.kind != "op_mismatch" and not mismatch.serve_other_purposes(root.calls):
         parting, headline = None, ""  # the branch only says where each rank's call is written
@@ -39,6 +39,12 @@ def trace_back(
         remedy = remedies.for_unused_parameters_in(evidence) or remedies.for_falling_out_of_step(root.calls, parting)
         root = dataclasses.replace(root, hint=remedy or root.hint)
     return [_led_by(headline, root), parted.finding] if parted else [root]
+
+
+def _made_aside(calls: Sequence[Call], background: Sequence[Call]) -> list[Call]:
+    """A call that the user's own thread waits for is not in `background`, but none of their lines has made it."""
+    on_a_line = any(call.stack for call in calls)
+    return [call for call in calls if call in background or (on_a_line and call.activity and not call.stack)]
 
 
 def _led_by(headline: str, root: Finding) -> Finding:

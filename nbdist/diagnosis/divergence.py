@@ -23,6 +23,7 @@ class Divergence:
 
     finding: Finding
     headline: str  # empty unless the counts show that this branch is the cause
+    to_mend: Parting  # the first line, or the loop that runs over what the first line has kept
     in_own_arms: bool  # each rank is stopped in another arm of it, where the calls may be meant to meet
 
 
@@ -52,7 +53,9 @@ def explain(
     candidates = _candidates(scene, in_step)
     if not candidates:
         return None
-    top, *others = candidates
+    nearest = candidates[0]
+    top = next((each for each in candidates if _fills(scene, each, nearest)), nearest)
+    others = [each for each in candidates if each is not top]
     shown = [top, *(each for each in others if _is_independent(each, top))][:_MOST_LINES]
     lines = tuple(_parting(scene, each, world_size) for each in shown)
     finding = Finding(
@@ -66,7 +69,12 @@ def explain(
     )
     cells = {call.stack[0].file for call in open_calls if call.stack}
     headline = headlines.headline(lines[0], scene.ranks, lines[0].file not in cells) if _is_sure(scene, top) else ""
-    return Divergence(finding, headline, top.role == "arm" and scene.holds_every_rank(top.branch))
+    return Divergence(
+        finding,
+        headline,
+        _parting(scene, nearest, world_size),
+        top.role == "arm" and scene.holds_every_rank(top.branch),
+    )
 
 
 def _candidates(scene: Scene, in_step: bool) -> list[_Candidate]:
@@ -92,6 +100,14 @@ def _steers(scene: Scene, flag: _Candidate, reader: _Candidate) -> bool:
     if (flag.branch.file, flag.branch.function) == (reader.branch.file, reader.branch.function):
         return False
     return reader.role == "loop" or reader.branch.name == "break" or scene.changes(flag.key)
+
+
+def _fills(scene: Scene, picker: _Candidate, loop: _Candidate) -> bool:
+    """Whether a loop runs unequally because a filter has kept unequally many items for it."""
+    if (picker.role, loop.role) != ("filter", "loop") or picker.branch.file != loop.branch.file:
+        return False
+    is_unequal = len(set(scene.taken(picker.key))) > 1
+    return is_unequal and picker.branch.line <= loop.branch.line and bool(picker.branch.names & loop.branch.names)
 
 
 def _is_sure(scene: Scene, top: _Candidate) -> bool:

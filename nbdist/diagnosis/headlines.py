@@ -27,9 +27,9 @@ def headline(parting: Parting, ranks: Sequence[int], show_file: bool) -> str:
     if parting.kind == "jump" and parting.name == "continue":
         return sentence(f"{who} skipped {_amount(extra, 'more step' if fewest else 'step')} at `continue`, {place}")
     if parting.kind == "jump":
-        deed = {"break": "left the loop at `break`", "return": "returned early at `return`"}
+        deeds = {"break": "left the loop at `break`", "return": "returned early at `return`"}
         often = " more often" if fewest else ""
-        return sentence(f"{who} {deed.get(parting.name, f'skipped calls at {condition}')}{often}, {place}")
+        return sentence(f"{who} {deeds.get(parting.name, f'skipped calls at {condition}')}{often}, {place}")
     verb = "set" if parting.kind == "flag" else "ran"
     what = _quoted(parting.name) if parting.name else code
     guard = f", under {condition}" if parting.condition else ""

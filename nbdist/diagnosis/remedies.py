@@ -79,6 +79,8 @@ def for_sharing_a_group(aside: Sequence[Call]) -> str:
 
 
 def _for_parting(parting: Parting, origins: set[str]) -> str:
+    if parting.kind == "filter" and any(origin.startswith(_SHARDED) for origin in origins):
+        return f"A sharded model must run the same layers on every rank. Broadcast what `{parting.condition}` reads."
     if parting.kind == "filter":
         return (
             "Every rank must put the same items into this call, with zeros for any that it lacks, such as a gradient."
@@ -93,7 +95,7 @@ def _for_parting(parting: Parting, origins: set[str]) -> str:
         if "metric" in origins:
             return "Call compute() on every rank, or build the metric with sync_on_compute=False."
         return _for_a_guard(parting)
-    if parting.kind == "jump" and not parting.source.startswith("break"):
+    if parting.kind == "jump" and parting.name != "break":
         return "Agree on the skip: all_reduce a flag with ReduceOp.MAX, and let every rank skip when any must."
     if parting.kind == "loop" and origins & {"ddp.gradients", "ddp.buffers", "ddp.hook"}:
         return "The inputs are uneven. Train inside `with model.join():` (Join), or give all ranks as many batches."

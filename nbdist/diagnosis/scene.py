@@ -89,7 +89,8 @@ class Scene:
             return "jump"
         inner = self._calls_in(branch.file, branch.body)
         if branch.kind == "choice":  # the calls on its line may be the other side's
-            if branch.loop is not None and not self.taken(branch.loop)[least]:
+            reached = self._tested(key) if branch.loop is None else self.taken(branch.loop)
+            if not reached[least]:
                 return "harmless"
             inner = [calls for calls in inner if self.taken(key)[least] or not calls[least]]
         guards = any(calls[most] > calls[least] for calls in inner)
@@ -108,8 +109,10 @@ class Scene:
     def is_explained_away(self, key: int, role: Role) -> bool:
         """Whether the difference would be there in a healthy run too, or may only be one rank's lead."""
         branch = self.branches[key]
-        if role in ("filter", "flag"):
+        if role == "flag":
             return False
+        if role == "filter":
+            return self._may_only_have_seen_more(key)
         if role == "function":
             return not branch.condition
         routine = role == "arm" and any(f == branch.file and within(n, branch.body) for f, n in self._routine)
@@ -129,8 +132,7 @@ class Scene:
 
     def holds_every_rank(self, branch: Branch) -> bool:
         """Whether all are stopped inside the statement of this arm, each in its own."""
-        stacks = map(self._stack, range(len(self.ranks)))
-        return all(any(f.file == branch.file and within(f.line, branch.whole) for f in stack) for stack in stacks)
+        return self._holds_every_rank(branch.file, branch.whole)
 
     def pointed_at(self, branch: Branch) -> Branch:
         """An arm is shown by its line that communicates."""
@@ -164,6 +166,24 @@ class Scene:
             return True
         # What a helper returns to another cell or file cannot be followed.
         return branch.returned and all(frame.file != branch.file for frame in self._frames)
+
+    def _tested(self, key: int) -> list[int]:
+        """Of a test whose failures are counted too."""
+        return [held + failed for held, failed in zip(self.taken(key), self.taken(key + 1), strict=True)]
+
+    def _may_only_have_seen_more(self, key: int) -> bool:
+        """Whether a filter's ranks may all have chosen alike, as far as each has come."""
+        branch, tested, kept = self.branches[key], self._tested(key), self.taken(key)
+        if len(set(tested)) == 1:
+            return False
+        if len(set(kept)) == 1 and any(self._holds_every_rank(branch.file, span) for span in branch.feeds):
+            return False  # each is at its latest item, which is not the same one
+        ahead, behind, dropped = tested.index(max(tested)), tested.index(min(tested)), self.taken(key + 1)
+        return kept[ahead] >= kept[behind] and dropped[ahead] >= dropped[behind]
+
+    def _holds_every_rank(self, file: str, span: Span | None) -> bool:
+        stacks = map(self._stack, range(len(self.ranks)))
+        return all(any(frame.file == file and within(frame.line, span) for frame in stack) for stack in stacks)
 
     def _is_raised_by_some(self, key: int) -> bool:
         """A rank that is only ahead has set a flag more often, but has not cleared it less often."""

@@ -29,7 +29,9 @@ class Bindings:
 
     def visit(self, tree: Any) -> Any:
         if (world := self._session.world) and isinstance(tree, ast.Module):
-            world.sync.note_touched(filter(None, map(_changed_by, _run_now(tree))))
+            for node in _run_now(tree):
+                if name := _changed_by(node):
+                    world.sync.note_touched(name, sets_attribute=isinstance(node, ast.Attribute))
             # Loops are spared a note in every round, except where a rank's own value is at stake.
             self._at_stake = world.sync.assigned_on_ranks()
             self._mark(tree.body, top=True)
@@ -53,6 +55,7 @@ class Bindings:
                 block.insert(index if stays_last else index + 1, _note(bound, pulled, statement))
 
     def _mark_inside(self, statement: ast.stmt) -> None:
+        node: Any
         for node in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
             for field in ("body", "orelse", "finalbody"):
                 self._mark(getattr(node, field, []), top=False)

@@ -35,7 +35,7 @@ class Branch:
     condition: str = ""  # of a function: the decorator that may keep it from running
     function: Span | None = None
     name: str = ""  # a jump's keyword, a choice's expression, a flag's target or a function's name
-    names: frozenset[str] = frozenset()  # that its test reads, or that a flag sets
+    names: frozenset[str] = frozenset()  # that its test or loop reads, or that a flag or a filter sets
     governs: tuple[Span, ...] = ()  # the `with` blocks whose context it chooses
     copies: tuple[Branch, ...] = ()  # the same branch in earlier cells, latest first
     # Of a filter

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import torch
 
 from nbdist.records.asking import Request
 from nbdist.records.messages import Done
 from nbdist.records.variables import FindChanged, Refill
 from nbdist.records.words import name_ranks
-from nbdist.wire import sources
 from nbdist.wire.namespace import contents, pickling, snapshots
 from nbdist.wire.namespace.snapshots import Snapshot
 
@@ -30,6 +31,7 @@ class Copies:
         self._namespace, self._ask = namespace, ask
         self._snapshots: dict[str, Snapshot] = {}
         self._touched: set[str] = set()
+        self._with_new_attributes: set[str] = set()  # kept when they are sent, since a module goes by its name alone
         self._apart: set[str] = set()  # the copies are known to differ
         self._untold: dict[str, str] = {}  # notices, until a cell may read the name
         self.reads: set[str] = set()  # the globals of functions that were sent inside a value
@@ -45,9 +47,11 @@ class Copies:
         self._touched.discard(name)
         self._apart.discard(name)
 
-    def note_touched(self, names: Iterable[str]) -> None:
-        """A plain cell has a statement that changes these in place: all that is known of a large value."""
-        self._touched.update(names)
+    def note_touched(self, name: str, sets_attribute: bool) -> None:
+        """A plain cell has a statement that changes it in place: all that is known of a large value or a module."""
+        self._touched.add(name)
+        if sets_attribute:
+            self._with_new_attributes.add(name)
 
     def is_as_sent(self, name: str) -> bool:
         before, now = self._snapshots.get(name), snapshots.take(self._namespace.get(name))
@@ -56,11 +60,8 @@ class Copies:
     def has(self, name: str) -> bool:
         return name in self._snapshots
 
-    def follow(self, read: Collection[str], holders: Callable[[str], Collection[int]]) -> list[str]:
-        """Returns notices of the names that are `read`.
-
-        Plain data is sent whether it is read or not, since an object on the ranks may hold it.
-        """
+    def follow(self, read: Collection[str], holders: Callable[[str], Collection[int]]) -> None:
+        """Plain data is sent whether it is `read` or not, since an object on the ranks may hold it."""
         changed: dict[str, Snapshot] = {}
         for name, before in list(self._snapshots.items()):
             if not before.is_plain and name not in read:
@@ -71,23 +72,27 @@ class Copies:
             if before.is_plain and now.is_plain and name not in self._apart:
                 changed[name] = now
             else:
-                self._set_apart(name, now, "" if name in self._apart else ", and is too large or not plain data")
+                self._set_apart(name, now, "" if name in self._apart else _why_unsent(self._namespace[name]))
         if changed:
             self._send(changed, holders)
-        for name in self._touched.intersection(read):
-            if _is_users_module(self._namespace.get(name)):
-                self._untold[name] = (
-                    f"The notebook changed the module `{name}`, and the ranks have their own. "
-                    "Make the change in a distributed cell too."
-                )
         self._touched.difference_update(read)
+
+    def tell(self, read: Collection[str]) -> list[str]:
+        """The notices that are due."""
+        for name in self._with_new_attributes.intersection(read):
+            if issubclass(type(self._namespace.get(name)), types.ModuleType):
+                self._untold[name] = (
+                    f"The notebook has set an attribute of the module `{name}`, and the ranks have their own copy of "
+                    "that module. Make the change in a distributed cell too."
+                )
+        self._with_new_attributes.difference_update(read)
         return [self._untold.pop(name) for name in sorted(self._untold) if name in read]
 
     def _send(self, changed: Mapping[str, Snapshot], holders: Callable[[str], Collection[int]]) -> None:
         replies = self._ask(FindChanged(tuple(changed)), {rank for name in changed for rank in holders(name)})
         for name, now in changed.items():
             ranks = [rank for rank in holders(name) if rank in replies]
-            if own := [rank for rank in ranks if replies[rank].exception or name in replies[rank].value]:
+            if own := [rank for rank in ranks if replies[rank].exception or name in (replies[rank].value or ())]:
                 self._set_apart(name, now, f", and on {name_ranks(own)} too")
             elif problem := self._refill(name, ranks):
                 self._set_apart(name, now, f", and the change cannot be sent ({problem[:300]})")
@@ -109,10 +114,11 @@ class Copies:
         self._apart.add(name)
         self._untold[name] = (
             f"`{name}` was changed in place in the notebook{why}, so the copies differ. "
-            f"`%dist_push {name}` replaces the ranks' copies."
+            f"Make the change in a distributed cell too. `%dist_push {name}` would replace what the ranks have."
         )
 
 
-def _is_users_module(value: Any) -> bool:
-    file = vars(value).get("__file__") if type(value) is types.ModuleType else None
-    return isinstance(file, str) and sources.is_users(file)
+def _why_unsent(value: Any) -> str:
+    kinds = {torch.Tensor: "a tensor", torch.nn.Module: "a model", torch.optim.Optimizer: "an optimizer"}
+    what = next((noun for kind, noun in kinds.items() if issubclass(type(value), kind)), "large, or not plain data")
+    return f", and it is {what}"

@@ -61,8 +61,8 @@ class Sync:
         """These count as assigned in the kernel even if they hold the same object, unless they were `pulled`."""
         self._bound.update(dict.fromkeys(bound, pulled))
 
-    def note_touched(self, touched: Iterable[str]) -> None:
-        self._copies.note_touched(touched)
+    def note_touched(self, name: str, sets_attribute: bool) -> None:
+        self._copies.note_touched(name, sets_attribute)
 
     def assigned_on_ranks(self) -> set[str]:
         return {name for name, ranks in self._assigned.items() if ranks}
@@ -122,7 +122,9 @@ class Sync:
         def read() -> set[str]:
             return named() | (self._seen.keys() - self._unsendable if names.ANY in named() else set())
 
-        notices = self._copies.follow(read(), self._holders) if reaches else []
+        if reaches:
+            self._copies.follow(read(), self._holders)
+        notices = []
         self._latent |= self._copies.reads
         stale = {name for name, lacking in self._stale.items() if not lacking.isdisjoint(ranks)}
         # A rank cannot tell that `for step in range(1)` bound a name again, unless it has the latest value first.
@@ -130,7 +132,7 @@ class Sync:
         while wanted := sorted((read() | rebound) & stale):
             stale.difference_update(wanted)
             notices += self._send(wanted, needed, named(), ranks, send)
-        return notices + self._tell_of_shadowed(named())
+        return notices + self._copies.tell(read()) + self._tell_of_shadowed(named())
 
     def push(self, values: Mapping[str, Any], ranks: Collection[int], send: Send) -> list[str]:
         """Returns notices."""

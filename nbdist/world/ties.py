@@ -43,7 +43,7 @@ def tie(
             else:
                 loose.append((new, old))
     for done in ask(TieViews(tuple(ties)), ranks).values() if ties else ():
-        loose += [(each.view, each.base) for each in (ties if done.exception else done.value)]
+        loose += [(each.view, each.base) for each in (ties if done.exception else done.value or ())]
     return [
         f"`{one}` and `{other}` share memory in the notebook, but not on the ranks. "
         f"`%dist_push {one} {other}` ties them."

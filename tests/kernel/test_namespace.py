@@ -112,6 +112,8 @@ def test_a_statement_that_changes_a_large_value_or_a_module_is_named(kernel, tmp
     printed = kernel.ok("%%distributed\nrows[-1], local_config.RATE").printed
     assert "`rows` was changed in place" in printed and "the module `local_config`" in printed
     assert kernel.ok("%%distributed\nrows[-1], local_config.RATE").printed == ""
+    kernel.ok("import local_config as settings\nsettings.RATE = 3\nos.environ['KIND'] = 'x'\nsys.path.append('.')")
+    assert kernel.ok("%%distributed\nsettings.RATE, os.name, sys.path").printed.count("an attribute") == 1
 
 
 def test_pulled_values_and_the_six_names_are_never_sent(kernel):

@@ -159,6 +159,29 @@ def flat():
     return torch.cat(tuple(p.grad.flatten() for p in parameters if p.grad is not None))  # cause
 dist.all_reduce(flat())
 """,
+    "The ranks kept different items at `if value`, line 2": """
+logs = {name: torch.ones(1) for name, value in {"loss": 1, "perplexity": rank}.items() if value}  # cause
+for name in sorted(logs):
+    dist.all_reduce(logs[name])
+""",
+    "The ranks chose different values at `if has_aux`, line 3": """
+losses, has_aux = [torch.ones(())], rank == 1
+if has_aux:  # cause
+    losses.append(torch.ones(()))
+dist.all_reduce(torch.stack(losses))
+""",
+    "The ranks kept different items at `if next(random)`, line 4": """
+random = iter([[1, 0], [0, 1]][rank])
+for size in (1, 2):
+    if next(random):  # cause
+        dist.all_reduce(torch.ones(size))
+""",
+    "Only rank 0 ran `[x.share() for x in [types.SimpleNamespace(share=sync)] if …`, line 2, under `if rank == 0`": """
+[x.share() for x in [types.SimpleNamespace(share=sync)] if rank == 0]  # cause
+""",
+    "Only rank 1 ran `sync()`, line 2, under `if rank > 0`": """
+if rank > 0: sync()  # cause
+""",
     "The ranks chose different values at `if rank`, line 3": """
 loss, extra = torch.ones(1), torch.ones(2)
 dist.all_reduce(torch.cat([loss] + ([extra] if rank else [])))  # cause

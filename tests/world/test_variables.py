@@ -55,6 +55,7 @@ def book(started, capsys):
         ("@dataclasses.dataclass(slots=True)\nclass C:\n    lr: int\ncfg = C(1)", "cfg.lr = 2", ".lr"),
         ("class cfg:\n    lr = 1\n    class inner:\n        lr = 1", "cfg.inner.lr = 2", ".inner.lr"),
         ("cfg = {'lr': 1}\ncfg['self'] = cfg", "cfg['lr'] = 2", "['self']['lr']"),
+        ("rates = [1]\ndef cfg(held=rates):\n    return held[0]", "rates[0] = 2", "()"),
         ("cfg = {}", "two = 2\ncfg['get'] = lambda: two", "['get']()"),
     ],
 )
@@ -93,6 +94,14 @@ def test_other_changes_are_named_once_when_a_cell_reads_the_value(book, made, ch
     book.run("value;")
     assert "`value` was changed in place in the notebook" in book.notices()
     book.run("value;")
+    assert book.notices() == ""
+
+
+def test_a_library_s_own_housekeeping_is_no_change(book):
+    book.plain("import logging, pathlib\nlog, home = logging.getLogger('mine'), pathlib.Path('a/b')")
+    book.run("log, home;")
+    book.plain("logging.getLogger('another').debug(home.parts)\nlog.debug('x')")
+    book.run("log, home;")
     assert book.notices() == ""
 
 

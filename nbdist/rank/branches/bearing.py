@@ -6,7 +6,7 @@ import ast
 import builtins
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from nbdist.records.branches import Span
@@ -15,7 +15,8 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 _COLLECTING = frozenset({"append", "extend", "add", "insert", "setdefault"})
 _PLAIN_METHODS = _COLLECTING | {
-    *("get", "pop", "items", "keys", "values", "count", "index"),
+    *("get", "pop", "items", "keys", "values", "count", "index", "numel", "size", "dim"),
+    *("lstrip", "rstrip", "format"),
     *("split", "strip", "lower", "upper", "replace", "startswith", "endswith", "isdigit", "isalpha"),
 }
 _PLAIN_MODULES = frozenset({"math", "np", "numpy", "random", "re", "time"})
@@ -71,10 +72,10 @@ def _contexts(item: ast.expr) -> set[str]:
     return {name_of(item.func if isinstance(item, ast.Call) else item)} - {""}
 
 
-def collected_by(loop: ast.For) -> set[str]:
-    """The containers that a loop fills."""
+def collected_by(statement: ast.stmt) -> set[str]:
+    """The containers that a statement fills."""
     found = set()
-    for node in ast.walk(loop):
+    for node in ast.walk(statement):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _COLLECTING:
             found.add(_variable(node.func.value))
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
@@ -90,6 +91,7 @@ class Reach:
 
     calls: tuple[Span, ...] = ()  # that take it, and may be collectives
     returned: bool = False
+    holders: frozenset[str] = frozenset()  # the first of those names
 
 
 @dataclass(frozen=True)
@@ -134,16 +136,16 @@ class Bearing:
 
     def reach_of_statement(self, statement: ast.stmt) -> Reach:
         step = self._steps.get(statement)
-        return _joined([step.reach, self.reach_of(step.writes)]) if step else Reach()
+        return _joined([step.reach, self.reach_of(step.writes)], step.writes) if step else Reach()
 
-    def reach_of(self, names: Iterable[str]) -> Reach:
+    def reach_of(self, names: Collection[str]) -> Reach:
         fresh, seen, found = set(names), set(names), []
         for _ in range(_MOST_STEPS):
             steps = [step for name in fresh for step in self._readers.get(name, ())]
             found += [step.reach for step in steps]
             fresh = {name for step in steps for name in step.writes} - seen
             seen |= fresh
-        return _joined(found)
+        return _joined(found, frozenset(names))
 
     def _is_plain(self, call: ast.Call) -> bool:
         function = call.func
@@ -203,8 +205,9 @@ class Bearing:
             yield from self._passed_on(child)
 
 
-def _joined(reaches: list[Reach]) -> Reach:
+def _joined(reaches: list[Reach], holders: frozenset[str]) -> Reach:
     return Reach(
         tuple(sorted({span for reach in reaches for span in reach.calls})),
         any(reach.returned for reach in reaches),
+        holders,
     )

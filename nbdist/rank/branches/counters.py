@@ -10,7 +10,7 @@ import builtins
 import dataclasses
 import sys
 from collections import defaultdict, deque
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -18,8 +18,6 @@ from torch.compiler import is_dynamo_compiling
 from nbdist.log import logger
 from nbdist.rank import torch_private
 from nbdist.records.branches import Branch
-
-T = TypeVar("T")
 
 TAKEN, COMPILING, NOTE = "__nbdist_taken__", "__nbdist_compiling__", "__nbdist_note__"
 GUARD = is_dynamo_compiling.__code__  # every counter calls it, and a debugger must not stop there
@@ -42,7 +40,7 @@ _unread: defaultdict[int, deque[torch.Tensor]] = defaultdict(lambda: deque(maxle
 _known: dict[int, Branch] = {}
 
 
-def note(key: int, value: T) -> T:
+def note(key: int, value: Any) -> Any:
     """Count a true `value` under `key` and a false one under `key + 1`. Other values only pass through."""
     if is_dynamo_compiling():
         return value

@@ -26,7 +26,7 @@ def add_filter(scope: Scope, test: ast.expr, reach: Reach, counted: ast.expr, *,
     key = scope.key(test, "filter")
     condition = f"if {ast.unparse(test)}"[:LONGEST_SOURCE]
     more: dict[str, Any] = {"feeds": reach.calls, "returned": reach.returned, "name": chosen[:LONGEST_SOURCE]}
-    scope.add(key, "filter", test.lineno, span_of(test), condition=condition, **more)
+    scope.add(key, "filter", test.lineno, span_of(test), condition=condition, names=reach.holders, **more)
     return scope.noted_test(key, counted)
 
 
@@ -108,7 +108,7 @@ class Choices(ast.NodeTransformer):
 
     def _visit_comprehension(self, node: Any) -> ast.expr:
         elements = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
-        communicates = bool(self._bearing.collectives_in(ast.Tuple(elements, ast.Load())))
+        communicates = self._bearing.may_communicate(*elements)
         tests = {loop: _all_of(loop.ifs) for loop in node.generators if loop.ifs}
         for loop in tests:
             loop.ifs = []
@@ -116,11 +116,11 @@ class Choices(ast.NodeTransformer):
         for loop, test in tests.items():
             counted = test
             if communicates:
-                reached, key = self._scope.key(loop.target, "reached"), self._scope.key(test, "choice")
-                more: dict[str, Any] = {"whole": span_of(node), "loop": reached, "names": names_in(test)}
+                key = self._scope.key(test, "choice")
+                more: dict[str, Any] = {"whole": span_of(node), "names": names_in(test)}
                 condition = f"if {ast.unparse(test)}"[:LONGEST_SOURCE]
                 self._scope.add(key, "choice", test.lineno, span_of(node), condition=condition, **more)
-                counted = self._scope.counted(reached, self._scope.noted_test(key, test))
+                counted = self._scope.noted_test(key, test)
             reach = self._bearing.reach_of_statement(self._statement)
             loop.ifs = [add_filter(self._scope, test, reach, counted)]
         return node

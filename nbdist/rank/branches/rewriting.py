@@ -42,6 +42,15 @@ class _Arm:
     is_else: bool = False
 
 
+@dataclass(frozen=True)
+class _Picks:
+    """An `if` statement that picks values."""
+
+    test: ast.expr  # as it was written
+    reach: Reach
+    chosen: str = ""
+
+
 def add_counters(tree: ast.Module, filename: str) -> None:
     scope = Scope(filename, filename + ast.dump(tree))
     _Counters(tree).visit_block(tree.body, _Place(scope))
@@ -51,17 +60,21 @@ def add_counters(tree: ast.Module, filename: str) -> None:
 class _Counters:
     def __init__(self, tree: ast.Module) -> None:
         self._bearing, self._spared = Bearing(tree), readers.handed_to_compilers(tree)
+        self._picks: dict[ast.stmt, _Picks] = {}
 
     def visit_block(self, block: list[ast.stmt], place: _Place) -> None:
         for node in list(block):
             if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
                 self._visit_definition(node, place.scope.filename, place.scope.name)
                 continue
+            picks = self._picks.pop(node, None) or self._adds_a_part(node, place)
             if isinstance(node, _LOOPS):
                 self._visit_loop(node, place)
             else:
                 self._visit_arms(node, place)
             expressions.Choices(place.scope, self._bearing, node).rewrite()
+            if picks and isinstance(node, ast.If):
+                node.test = expressions.add_filter(place.scope, picks.test, picks.reach, node.test, chosen=picks.chosen)
             if place.scope.span or place.loop:
                 expressions.count_flag(place.scope, node, place.shared, in_hot_loop=place.quiet_loop)
 
@@ -92,31 +105,35 @@ class _Counters:
     def _visit_loop(self, node: ast.For | ast.AsyncFor | ast.While, place: _Place) -> None:
         scope, test = place.scope, getattr(node, "test", None)
         quiet = not self._bearing.may_communicate(*node.body, *filter(None, [test]))
-        filters = self._filters_in(node) if isinstance(node, ast.For) else {}
+        if isinstance(node, ast.For):
+            self._find_filters(node)
         key = place.rounds if quiet else scope.key(node, "loop")
         self.visit_block(node.body, dataclasses.replace(place, rounds=key, loop=node, quiet_loop=quiet))
         self.visit_block(node.orelse, place)
-        for statement, (plain, reach) in filters.items():
-            statement.test = expressions.add_filter(scope, plain, reach, statement.test)
         if key is not None and not quiet:
-            names = names_in(test) if test else frozenset()
+            names = names_in(node.test if isinstance(node, ast.While) else node.iter)
             scope.add(key, "loop", node.lineno, span_of(node), loop=place.rounds if place.loop else None, names=names)
             node.body.insert(0, scope.counter(key, node.lineno))
 
-    def _filters_in(self, loop: ast.For) -> dict[ast.If, tuple[ast.expr, Reach]]:
+    def _find_filters(self, loop: ast.For) -> None:
         """The tests that pick among a loop's items, with where the items go."""
-        items = names_in(loop.target)
-        tests = [each for each in loop.body if isinstance(each, ast.If) and items & names_in(each.test)]
-        if not tests or name_of(getattr(loop.iter, "func", loop.iter)) == "range":
-            return {}
-        collected = self._bearing.reach_of(collected_by(loop))
-        found = {}
-        for statement in tests:
-            skips_the_rest = isinstance(statement.body[-1], ast.Continue)
-            sent = self._bearing.collectives_in(loop if skips_the_rest else statement)
-            reach = Reach(collected.calls + sent, returned=collected.returned)
-            found[statement] = copy.deepcopy(statement.test), reach
-        return found
+        counts_steps = name_of(getattr(loop.iter, "func", loop.iter)) == "range"
+        for statement in (each for each in loop.body if isinstance(each, ast.If)):
+            read = names_in(statement.test)
+            is_by_chance = any("rand" in name for name in read)  # as when layers are dropped
+            if not is_by_chance and (counts_steps or read.isdisjoint(names_in(loop.target))):
+                continue
+            guarded = loop if isinstance(statement.body[-1], ast.Continue) else statement
+            sent = (span_of(guarded),) if self._bearing.may_communicate(*guarded.body) else ()
+            collected = self._bearing.reach_of(collected_by(loop))
+            reach = dataclasses.replace(collected, calls=collected.calls + sent)
+            self._picks[statement] = _Picks(copy.deepcopy(statement.test), reach)
+
+    def _adds_a_part(self, node: ast.stmt, place: _Place) -> _Picks | None:
+        """`if has_aux: losses.append(aux)`."""
+        if not isinstance(node, ast.If) or place.quiet_loop or not (filled := collected_by(node)):
+            return None
+        return _Picks(copy.deepcopy(node.test), self._bearing.reach_of(filled), chosen=min(filled))
 
     def _visit_arms(self, node: Any, place: _Place) -> None:
         arms: list[_Arm] = []
@@ -148,7 +165,9 @@ class _Counters:
             left = (scope.span if isinstance(last, ast.Return) else loop) or span_of(last)
             first = loop[0] if loop and not isinstance(last, ast.Continue) else last.lineno + 1
             skips = (min(first, skips[0]) if skips else first, left[1])
-        key = scope.key(arm.body[0], "arm")
+        key, header, name = scope.key(arm.body[0], "arm"), scope.source(arm.header), ""
+        if isinstance(node, ast.If) and last.lineno == arm.header:  # all on one line
+            header, name = f"if {ast.unparse(node.test)}:", ast.unparse(last)
         scope.add(
             key,
             "jump" if jumps else "arm",
@@ -157,8 +176,8 @@ class _Counters:
             skips=skips,
             whole=span_of(node),
             loop=place.rounds,
-            condition=("else of " if arm.is_else else "") + scope.source(arm.header),
-            name=type(last).__name__.lower() if jumps else "",
+            condition=("else of " if arm.is_else else "") + header,
+            name=type(last).__name__.lower() if jumps else name,
             governs=self._bearing.blocks_under([each for each in arm.body if not isinstance(each, ast.With)]),
             names=names_in(node.test) if isinstance(node, ast.If) else frozenset(),
         )

@@ -52,6 +52,9 @@ class Snapshot:
 
 def take(value: Any, *, only_if_plain: bool = False) -> Snapshot | None:
     """None for a value that cannot change. `only_if_plain` gives up on the form of any other."""
+    if type(value) is types.FunctionType and value.__module__ == "__main__":
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        value = tuple(each for each in defaults if not _is_atom(each)) or None
     if _is_atom(value):
         return None
     with logged("looking at a variable"):  # such as a tensor that has escaped from vmap
@@ -108,6 +111,7 @@ class _Look:
         self.parts: list[Any] = []
         self._places: dict[int, int] = {}
         self._budget = _BUDGET
+        self._in_library = False
 
     def at(self, value: Any, depth: int) -> object:
         kind = type(value)
@@ -165,15 +169,21 @@ class _Look:
     def _attributes(self, value: Any, depth: int) -> object:
         kind = type(value)
         attributes = None if kind in (dict, list) else attributes_of(value)
-        if attributes is None:
-            return None
+        if not attributes:
+            return attributes
+        was_in_library = self._in_library
         if issubclass(kind, (type, *_RECORDS)) or _is_users(kind):
             shown = list(attributes)
+        elif self._in_library:  # such as a logger's manager, which changes with every import
+            return self._unseen(value)
         else:  # a library's private attributes may be caches, which change when they are read
+            self._in_library = True
             shown = [name for name in attributes if str(name)[:1] != "_"]
             self.is_plain &= all(_is_atom(each) for name, each in attributes.items() if str(name)[:1] == "_")
         shown.sort(key=str)
-        return shown, self._items(tuple(attributes[name] for name in shown), depth)
+        form = self._items(tuple(attributes[name] for name in shown), depth)
+        self._in_library = was_in_library
+        return shown, form
 
     def _module(self, module: torch.nn.Module, depth: int) -> object:
         """Its settings, tensors, hooks and children, with no look at the many empty tables of a module."""
@@ -202,6 +212,6 @@ def _tensor_state(tensor: torch.Tensor) -> object:
     sample = None
     if tensor.is_cpu and not storage.is_shared():
         start = tensor.storage_offset() * tensor.element_size()
-        size = min(storage.nbytes() - start, tensor.nbytes, _SAMPLE)
+        size = int(min(storage.nbytes() - start, tensor.nbytes, _SAMPLE))
         sample = ctypes.string_at(tensor.data_ptr(), size) if size > 0 else b""
     return version, tensor.data_ptr(), tensor.shape, tensor.dtype, tensor.requires_grad, hooks, sample

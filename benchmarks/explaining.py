@@ -7,7 +7,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,6 +34,11 @@ _TIMEOUT = (
 
 
 def measure() -> Iterator[Row]:
+    yield from _dumps()
+    yield from _log()
+
+
+def _dumps() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _write_dumps(folder, 256)
@@ -45,14 +49,17 @@ def measure() -> Iterator[Row]:
         for size in (256, 1024, 4096):
             _write_dumps(folder, size)
             yield f"CPU time for each of {size:,} such dumps", f"{_cpu_seconds(_OURS, folder) / size * 1000:.1f} ms"
+
+
+def _log() -> Iterator[Row]:
     with tempfile.NamedTemporaryFile("w") as log:
         step = "[2026-02-14 09:30:01] {'loss': 0.4312, 'grad_norm': 1.25, 'learning_rate': 2e-05, 'epoch': 0.31}\n"
         for _ in range(1000):
             log.write(step * (10**6 // len(step)))
         print(_TIMEOUT, file=log, flush=True)
-        started = time.perf_counter()
+        before = _childrens_seconds()
         peak = int(_last_line(_PEAK, Path(log.name)))
-        yield "A log of 1 GB", f"{time.perf_counter() - started:.1f} s, in {peak / 1000:.0f} MB of memory"
+        yield "CPU time and memory for a log of 1 GB", f"{_childrens_seconds() - before:.1f} s, {peak / 1000:.0f} MB"
 
 
 def _write_dumps(folder: Path, size: int) -> None:
@@ -103,7 +110,11 @@ def _last_line(program: str, path: Path) -> str:
 
 
 def _cpu_seconds(program: str, path: Path) -> float:
-    """With that of its own children."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    before = _childrens_seconds()
     _last_line(program, path)
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return _childrens_seconds() - before
+
+
+def _childrens_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbdist.records.outcome import Finding, RankOutcome
+from nbdist.records.outcome import Ending, Finding, RankOutcome
 from nbdist.report import Report
 
 MOST_RANKS = 1 << 17
@@ -56,8 +56,9 @@ def combine(accounts: Sequence[Account], remarks: Sequence[str] = ()) -> Report:
     return Report(_status(findings), size, findings, ranks, lead.seconds, lead.started, "\n".join(said))
 
 
-def _status(findings: Sequence[Finding]) -> str:
+def _status(findings: Sequence[Finding]) -> Ending:
     kind = next((finding.kind for finding in findings if finding.severity == "error"), None)
     if kind is None:
         return "ok"
-    return {"timeout": "timeout", "interrupt": "interrupted"}.get(kind, "error")
+    endings: dict[str, Ending] = {"timeout": "timeout", "interrupt": "interrupted"}
+    return endings.get(kind, "error")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from nbdist.diagnosis.resources import verdict
 from nbdist.errors import UsageError
@@ -53,7 +53,7 @@ def profile(world: Coordinator, rows: int | None, trace: str | None) -> Sheet:
 def _ask(world: Coordinator, probe: Probe[Reply], ranks: Collection[int] | None) -> tuple[dict[int, Reply], list[str]]:
     """The answers, and a sentence on the ranks that gave none."""
     replies = world.probe(probe, ranks=ranks, timeout=PATIENCE_SECONDS)
-    answers = {rank: replies[rank].value for rank in sorted(replies) if replies[rank].state == "ok"}
+    answers = {rank: cast(Reply, replies[rank].value) for rank in sorted(replies) if replies[rank].state == "ok"}
 
     def why(rank: int) -> str:
         if (reply := replies.get(rank)) and reply.exception:

@@ -16,8 +16,8 @@ from nbdist.explaining.logs.passages import BLOCK_BYTES
 
 GATHER = {"op": "_ALLGATHER_BASE", "numel": (1000, 4000)}
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:4711. This is typically"
-OLD = "[E ProcessGroupNCCL.cpp:821] [Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType={}, "
-OLD += "Timeout(ms)=1800000) ran for 1800100 milliseconds before timing out.\n"
+OLD = "[E ProcessGroupNCCL.cpp:821] [Rank {}] Watchdog caught collective operation timeout: "
+OLD += "WorkNCCL(SeqNum=9, OpType={}, Timeout(ms)=1800000) ran for 1800100 milliseconds before timing out.\n"
 NO_ID = (
     "torch.distributed.DistBackendError: [{}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via "
     "c10d key-value store by key '{}', but store->get('0') got error: wait timeout after 600000ms, keys: /0//cuda//0"
@@ -27,6 +27,7 @@ HEARTBEAT = (
     "[rank{0}]:[E ProcessGroupNCCL.cpp:1316] [PG 0 Rank {0}] Heartbeat monitor timed out! workMetaList_.size()={1}\n"
 )
 REDUCE, CAST = fingerprint("ALLREDUCE", [2, 3]), fingerprint("BROADCAST", [2, 3])
+REACHED = "RuntimeError: Rank {} successfully reached monitoredBarrier, but received errors while waiting"
 INVENTED = "CollectiveFingerPrint(SequenceNumber=0OpType=REDUCE)"
 
 # name: (log, kind, blamed, suspected, waiting)
@@ -87,6 +88,13 @@ CASES = {
     "no unique id": (traceback(3, NO_ID.format(3, "0")), "missing_rank", [0], [], []),
     "no unique id in a pair": (traceback(3, NO_ID.format(3, "2:3")), "missing_rank", [2], [], []),
     "no unique id in a subgroup": (traceback(5, NO_ID.format(1, "0")), "missing_rank", [], [], []),
+    "late to a monitored barrier": (
+        traceback(0, "RuntimeError: [Rank 0]: Ranks 2, 3 failed to pass monitoredBarrier in 1000 ms")
+        + traceback(1, REACHED.format(1))
+        + traceback(2, REACHED.format(2)),
+        *("missing_rank", [2, 3], [], [1]),
+    ),
+    "only an effect": (traceback(1, "RuntimeError: NCCL communicator was aborted on rank 1."), "exception", [], [], []),
     "the store": (
         traceback(None, "DistStoreError: Timed out after 901 seconds waiting for clients. 1/2 clients joined."),
         *("timeout", [], [], []),

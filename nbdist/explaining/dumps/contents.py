@@ -89,7 +89,7 @@ def _worth_keeping(raw: list[Any], positions: list[int], counts: dict[str, tuple
     if pending:
         pending = _without_finished_batches(raw, positions, pending, counts)
     still_open = set(pending)
-    ended = []
+    ended: list[int] = []
     for at in reversed(positions):
         if len(ended) == _ENDED_KEPT:
             break

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.resources
 import io
 import json
 import os
@@ -15,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import nbdist
 from nbdist.errors import UsageError
 from nbdist.explaining.account import MOST_RANKS, Account
 from nbdist.explaining.dumps import verdict, worker
@@ -30,6 +30,7 @@ _JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*[{\[].*?"(?:pg_config|pg_status|collec
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"')
 _LABELLED_RANK = re.compile(r"rank[-_]?(\d+)(?!.*rank)")
 _START_WORKER = f"import sys; sys.path.append(sys.argv[1]); import {worker.__name__} as worker; worker.main()"
+_PACKAGE_PARENT = Path(str(importlib.resources.files("nbdist"))).parent
 _MOST_WORKERS = 8
 _BATCH = 64
 Loaded = tuple[Source, Dump]
@@ -76,7 +77,7 @@ def _load_all(files: Sequence[Source]) -> Iterator[Dump | Refusal]:
 
 def _load_batch(files: Sequence[Source]) -> list[Dump | Refusal]:
     answers: list[Dump | Refusal] = []
-    command = [sys.executable, "-I", "-S", "-c", _START_WORKER, str(Path(nbdist.__file__).parent.parent)]
+    command = [sys.executable, "-I", "-S", "-c", _START_WORKER, str(_PACKAGE_PARENT)]
     while len(answers) < len(files):
         paths = [str(each.path) for each in files[len(answers) :]]
         done = subprocess.run(command, input=json.dumps(paths).encode(), capture_output=True, check=False)

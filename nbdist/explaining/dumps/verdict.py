@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -42,18 +43,21 @@ def _mismatch(job: Job) -> Finding | None:
     for met in differing:
         first = next(iter(met.values()))
         calls = [job.call(rank, entry) for rank, entry in met.items()]
-        sizes = {rank: _elements(entry) for rank, entry in met.items()}
         place = f"call {first.seq} on {job.group_words(first.group)}"
         if first.is_transfer:
             calls = [dataclasses.replace(call, primitive="") for call in calls]  # a send does meet a receive
             place = f"a transfer on {job.group_words(first.group)}"
         next_step = "" if any(call.file for call in calls) else RECORD_NEXT
-        if found := differences.compare(calls, place, lambda call, sizes=sizes: sizes[call.rank], next_step):
+        if found := differences.compare(calls, place, functools.partial(_size_in, met), next_step):
             # However many agree, the saved calls must hold those that do not.
             blamed = set(found.ranks)
             ordered = sorted(met, key=lambda rank: rank not in blamed)[:MOST_CALLS]
             return dataclasses.replace(found, calls=tuple(job.call(rank, met[rank]) for rank in sorted(ordered)))
     return None
+
+
+def _size_in(met: Mapping[int, Entry], call: Call) -> str:
+    return _elements(met[call.rank])
 
 
 def _differing(job: Job) -> Iterator[dict[int, Entry]]:

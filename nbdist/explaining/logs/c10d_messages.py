@@ -23,7 +23,7 @@ def _gloo_timeout(scanner: Scanner, match: Match) -> None:
 
 @reads("Connection closed by", rf"Connection closed by peer(?: {_ADDRESS}<last>)?", symptom=True)
 @reads(
-    "Connection reset", rf"(?:{_ADDRESS}<n>|failed|RuntimeError|NetworkError): Connection reset by peer", symptom=True
+    "Connection reset", rf"(?:{_ADDRESS}<n>|failed |RuntimeError|NetworkError): Connection reset by peer", symptom=True
 )
 @reads("Broken pipe", rf"(?:{_ADDRESS}<n>|RuntimeError|NetworkError): Broken pipe", symptom=True)
 @reads("connectFullMesh", r"Gloo connectFullMesh failed", symptom=True)
@@ -60,7 +60,9 @@ def _store_timeout(scanner: Scanner, match: Match) -> None:
 @reads("monitoredBarrier", r"Ranks? (<ranks>) failed to pass monitoredBarrier", symptom=True)
 def _barrier_missed(scanner: Scanner, match: Match) -> None:
     # Only the first member of the group checks the others.
-    fact = Absence(scanner.place, scanner.speaks_as("0"), rank_list(match[1]), "never reached the monitored barrier")
+    fact = Absence(
+        scanner.place, scanner.speaks_as("0"), rank_list(match[1]), "did not reach the monitored barrier in time"
+    )
     keep(scanner.facts.absences, (scanner.speaker, fact.failing), fact)
 
 

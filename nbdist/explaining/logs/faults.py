@@ -178,6 +178,15 @@ def garbage(later: Sequence[Traceback]) -> Finding | None:
     return Finding("exception", "error", (), message, _WHOLE_LOG, "A rank read garbage from a collective")
 
 
+def only_effects(facts: Facts) -> Finding | None:
+    """The paste holds nothing but an error that reports another."""
+    effects = (each.error for kept in facts.tracebacks.values() for each in kept if each.role == "effect")
+    if not (error := next(effects, None)):
+        return None
+    message = f"`{error.type}: {error.message[:200]}` follows from an earlier failure, which is not in this log."
+    return Finding("exception", "error", (), message, _WHOLE_LOG, "The first failure is not in this log")
+
+
 def stop(facts: Facts) -> Finding | None:
     said = [f"`{each.text}`" for each in facts.stops.values()]
     said += [f"{who(each)} {death(each)}" for each in exits(facts) if each.code in _SENT]

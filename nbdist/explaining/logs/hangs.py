@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from nbdist.explaining import differences, operations
@@ -22,7 +23,9 @@ Suspicion = tuple[set[int], str]  # ranks, and the sentence that says why
 def absence(facts: Facts, stalls: Sequence[Stall]) -> Finding | None:
     """Ranks that a message names as absent, unless they were waiting themselves."""
     calls = tuple(call for stall in stalls for call in stall.calls)
-    waiting = {call.rank for call in calls} | {each.speaker.best_rank for each in facts.absences.values()}
+    # A rank that comes late to a monitored barrier reports a wait in it too.
+    elsewhere = {call.rank for call in calls if call.op != "monitored_barrier"}
+    waiting = elsewhere | {each.speaker.best_rank for each in facts.absences.values()}
     absent: dict[int, str] = {}
     unplaced, edges = [], []
     for each in facts.absences.values():
@@ -37,6 +40,9 @@ def absence(facts: Facts, stalls: Sequence[Stall]) -> Finding | None:
     absent |= {rank: failing for rank, failing in _behind(facts, stalls) if rank not in waiting | set(absent)}
     if not absent and not unplaced:
         return None
+    calls = tuple(call for call in calls if call.rank not in absent)
+    stalls = [dataclasses.replace(each, calls=tuple(c for c in each.calls if c.rank not in absent)) for each in stalls]
+    stalls = [each for each in stalls if each.calls]
     said = [sentence(f"{name_ranks(ranks)} {why}.") for why, ranks in grouped(absent, absent.__getitem__).items()]
     if not absent:
         said = [unplaced[0], "The log does not say which rank that is."]

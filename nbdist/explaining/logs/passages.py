@@ -92,7 +92,9 @@ def _between_messages(held: bytearray) -> int:
 
 def _passage(data: bytearray, offset: int) -> Passage:
     text = data.decode("utf-8", "ignore").replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
-    lines, pieces, start = [], [], 0
+    lines: list[Line] = []
+    pieces: list[str] = []
+    start = 0
     for label, whole in _unwrapped(text.split("\n")):
         if not (line := " ".join(whole.split())):
             continue

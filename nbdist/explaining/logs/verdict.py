@@ -9,7 +9,7 @@ from nbdist.explaining.account import Account, Certainty
 from nbdist.explaining.logs import bars, faults, hangs, mismatches, waiters
 from nbdist.explaining.logs.facts import Facts, Traceback
 from nbdist.explaining.logs.faults import Faults
-from nbdist.records.outcome import Finding, RankOutcome
+from nbdist.records.outcome import Finding, RankOutcome, RankState
 from nbdist.records.words import grouped, listing, name_ranks
 
 _MOST_FINDINGS = 32
@@ -55,11 +55,12 @@ def _shared_failure(facts: Facts, stalls: Sequence[waiters.Stall], found: Faults
         return stopped
     # A rank that gives up closes its connections, so their loss counts only where nobody gave up before.
     lost = next(iter(facts.lost_connections.values()), None)
-    gave_up = [each.place for each in (*facts.timeouts.values(), *facts.unmet.values())]
+    gave_up = [each.place for table in (facts.timeouts, facts.unmet) for each in table.values()]
     is_first = lost and lost.text.startswith(_INFINIBAND) and all(place.follows(lost.place) for place in gave_up)
     if lost and (is_first or not timeout):
         return _network(facts)
-    return timeout or faults.garbage(found.raised_later) or faults.unexplained_exit(facts) or stopped
+    ending = faults.garbage(found.raised_later) or faults.unexplained_exit(facts) or stopped
+    return timeout or ending or faults.only_effects(facts)
 
 
 def _network(facts: Facts) -> Finding:
@@ -96,12 +97,13 @@ def _errors(tracebacks: Sequence[Traceback]) -> str:
 def _ranks(facts: Facts, found: Faults, waiting: set[int]) -> tuple[RankOutcome, ...]:
     ended = {each.rank: each for each in faults.exits(facts) if each.rank is not None}
     raised = {each.rank: each.error for each in found.raised if each.rank is not None}
-    reporters = (each.speaker.best_rank for each in (*facts.absences.values(), *facts.disagreements.values()))
+    reporters = (each.speaker.best_rank for table in (facts.absences, facts.disagreements) for each in table.values())
     waiting = waiting | {rank for rank in reporters if rank is not None}
     spoke = {each.rank for each in facts.members if each.rank is not None}
     outcomes = []
     for rank in sorted({*ended, *raised, *waiting, *spoke, *facts.queues}):
         exit = ended.get(rank)
+        state: RankState
         if rank in raised:
             state = "raised"
         elif rank in waiting:

@@ -57,7 +57,8 @@ def of_array(array: Any) -> Iterator[Buffer]:
 
 def saved_by(node: Any) -> Iterator[Any]:
     """What a node keeps for backward. Its `_saved_*` would unpack them, which under checkpointing runs the model."""
-    for name in _raw_names(type(node)):
+    kind: type = type(node)
+    for name in _raw_names(kind):
         try:
             raw = getattr(node, name)
         except RuntimeError:  # backward has freed it

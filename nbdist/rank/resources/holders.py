@@ -132,7 +132,7 @@ class _Walk:
 
     def _note_sharing(self, variable: _Variable, value: Any) -> None:
         owner = self.owners.get(id(value))
-        is_data = not issubclass(type(value), (*stored.SCALARS, *stored.CODE, tuple, torch.dtype))
+        is_data = type(value) not in stored.SCALARS and not issubclass(type(value), (*stored.CODE, tuple, torch.dtype))
         if owner and owner is not variable and is_data:
             owner.shared_with[variable.name] = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from nbdist.views import markup
 from nbdist.views.report.tables import short_path
 
 ZOOMS = (1, 4, 16, 64)
-_TICKS_IN_VIEW = 4
+_TICKS_IN_VIEW = 6  # at most
 _MOST_LANES = 16
 _MOST_DRAWN = 2400  # spans, and as many calls: a notebook saves each one
 
@@ -36,15 +37,7 @@ def render(profiles: Mapping[int, Profile]) -> str:
     shown = sorted(sorted(profiles, key=lambda rank: _waited(profiles[rank]))[:_MOST_LANES])
     most = _MOST_DRAWN // len(shown)
     lanes = [_lane(rank, profiles[rank], began, seconds, most) for rank in shown]
-    count = _TICKS_IN_VIEW * ZOOMS[-1]
-    ticks = [
-        (
-            100 * index / count,
-            f"{seconds * index / count:.4g} s",
-            next(z for z in ZOOMS if index % (ZOOMS[-1] // z) == 0),
-        )
-        for index in range(count)
-    ]
+    ticks = list(_ticks(seconds))
     notes = []
     if any(profiles[rank].is_thinned or len(profiles[rank].spans) > most for rank in shown):
         notes.append("Short stretches are merged in this picture; the tables count them all.")
@@ -68,6 +61,14 @@ def trace(profiles: Mapping[int, Profile]) -> dict[str, Any]:
     began = min(each.started for each in profiles.values())
     events = [event for rank, each in profiles.items() for event in _events(rank, each, each.started - began)]
     return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _ticks(seconds: float) -> Iterator[tuple[float, str, int]]:
+    """Per cent, label, and the least zoom at which it shows. Steps are powers of two, so that zooming keeps them."""
+    step = 2.0 ** math.ceil(math.log2(seconds / _TICKS_IN_VIEW)) / ZOOMS[-1]
+    for index in range(math.ceil(seconds / step)):
+        zoom = next(each for each in ZOOMS if index % (ZOOMS[-1] // each) == 0)
+        yield 100 * index * step / seconds, f"{round(index * step, 3):g} s", zoom
 
 
 def _waited(profile: Profile) -> float:

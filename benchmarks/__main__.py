@@ -6,7 +6,18 @@ import importlib
 import subprocess
 import sys
 
-GROUPS = ("overhead", "scaling", "nodes", "interactive", "steady", "memory", "views", "explaining", "verification")
+GROUPS = (
+    "overhead",
+    "scaling",
+    "nodes",
+    "interactive",
+    "steady",
+    "memory",
+    "views",
+    "explaining",
+    "recording",
+    "verification",
+)
 
 
 def main(names: list[str]) -> None:

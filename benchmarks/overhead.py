@@ -21,7 +21,7 @@ Side = Callable[[str], float]
 
 
 @contextlib.contextmanager
-def torchrun(size: int, **environment: str) -> Iterator[Side]:
+def torchrun(size: int, *before_script: str, **environment: str) -> Iterator[Side]:
     """Plain ranks that wait, idle, to be told a workload's name."""
     key = secrets.token_hex()
     environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -30,7 +30,7 @@ def torchrun(size: int, **environment: str) -> Iterator[Side]:
         # All meet through files, since torchrun's own store would listen on every interface.
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *meeting]
-        script = [workloads.__file__, listener.address, f"file://{folder}/ranks"]
+        script = [*before_script, workloads.__file__, listener.address, f"file://{folder}/ranks"]
         agent = subprocess.Popen([*command, "--local-addr=127.0.0.1", *script], env=os.environ | environment)
         with agent, driving(listener, size) as side:
             yield side

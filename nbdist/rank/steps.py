@@ -130,6 +130,8 @@ class StepKeeper:
             self._shared[optimizer] = False
             with logged("looking at an optimizer"):
                 self._shared[optimizer] = _is_shared(optimizer, step)
+            if self._shared[optimizer] and not self._sharing:  # the steps so far were this rank's own
+                self._begun, self._whole, self._turn, self._owed = 0, 0, set(), set()
             self._sharing += self._shared[optimizer]
         return self._shared[optimizer] or not self._sharing
 

@@ -8,7 +8,7 @@ import pytest
 import nbdist
 
 WORKERS = """
-import os, pathlib
+import os
 import torch.multiprocessing as mp
 from torch.distributed import init_process_group as join_group
 
@@ -23,8 +23,12 @@ def with_a_group(index):
 def by_another_name(index):
     join_group("gloo", rank=index, world_size=2)
 
-def without(index, folder):
-    pathlib.Path(folder, f"{os.environ['RANK']}-{index}").touch()
+class Settings:
+    factor = 10
+
+def without(index, settings, shared, queue):
+    shared += settings.factor
+    queue.put((index, os.environ["RANK"]))
 
 def failing(index):
     os._exit(3)
@@ -68,9 +72,10 @@ def test_workers_that_want_a_group_are_refused_with_the_way_out(world, call):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_other_workers_run(world, method, tmp_path):
-    world.run(f"mp.start_processes(without, ({str(tmp_path)!r},), start_method={method!r})")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-0", "1-0"]
+def test_other_workers_run_and_share_their_arguments(world, method):
+    world.run(f"shared, queue = torch.ones(1).share_memory_(), mp.get_context({method!r}).SimpleQueue()")
+    world.run(f"mp.start_processes(without, (Settings(), shared, queue), start_method={method!r})")
+    assert world.pull("(shared.item(), queue.get())") == [(11, (0, "0")), (11, (0, "1"))]
 
 
 def test_another_exit_status_stays_torch_s_own_error(world):

@@ -7,9 +7,12 @@ on one port. They are stopped at `init_process_group`. Workers that do anything 
 from __future__ import annotations
 
 import functools
+import io
 import os
 import sys
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -32,8 +35,8 @@ def install(namespace: dict[str, Any], world_size: int) -> None:
     start, join = module["start_processes"], module["ProcessContext"].join
 
     @functools.wraps(start)
-    def start_processes(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return start(_Worker(fn), *args, **kwargs)
+    def start_processes(fn: Callable[..., Any], args: Iterable[Any] = (), *rest: Any, **options: Any) -> Any:
+        return start(_Worker(fn, tuple(args)), (), *rest, **options)
 
     @functools.wraps(join)
     def join_and_explain(*args: Any, **kwargs: Any) -> Any:
@@ -50,25 +53,35 @@ def install(namespace: dict[str, Any], world_size: int) -> None:
 
 
 class _Worker:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._function, self._args = function, args
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, index: int) -> Any:
         target = getattr(self._function, "func", self._function)  # through a partial
         torch_private.replace_function("init_process_group", _leave, getattr(target, "__globals__", {}))
         # A forked worker has the rank's group in its memory, but is no member of it.
         vars(torch.distributed)["is_initialized"] = lambda: False
-        return self._function(*args)
+        return self._function(index, *self._args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        in_a_cell = not hasattr(sys.modules["__main__"], "__file__")
-        if in_a_cell and getattr(self._function, "__module__", None) == "__main__":
-            return _from_a_cell, (cloudpickle.dumps(self._function),)  # a spawned process cannot import a cell
-        return _Worker, (self._function,)
+        if hasattr(sys.modules["__main__"], "__file__"):
+            return _Worker, (self._function, self._args)
+        file = io.BytesIO()
+        _CellPickler(file).dump((self._function, self._args))
+        return _from_a_cell, (file.getvalue(),)
+
+
+class _CellPickler(cloudpickle.Pickler):
+    """A spawned process cannot import what a cell defines. Queues and tensors are still shared, not copied."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        sharing: Any = ForkingPickler(file).dispatch_table
+        self.dispatch_table = ChainMap(sharing, cloudpickle.Pickler.dispatch_table)
+        super().__init__(file)
 
 
 def _from_a_cell(pickled: bytes) -> _Worker:
-    return _Worker(cloudpickle.loads(pickled))
+    return _Worker(*cloudpickle.loads(pickled))
 
 
 def _leave(*args: Any, **kwargs: Any) -> NoReturn:

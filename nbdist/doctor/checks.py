@@ -66,13 +66,14 @@ assert total.eq(world_size * (world_size + 1) // 2).all(), total
 """
 
 # Adam, since it counts its steps. Each moves a weight by about 1e-3, far more than the comparison allows.
+# In float64, since a recovery may change the order of a sum, and training would magnify float32's rounding.
 _TRAINING = """
 class Run:
     def __init__(self, wrap):
         torch.manual_seed(0)
         self.width = 64 if device.type == "cpu" else 1024  # so that a GPU has kernels queued when a stop comes
         self.layers = [torch.nn.Linear(self.width, self.width, device=device) for _ in range(3)]
-        self.model = wrap(torch.nn.Sequential(*self.layers))
+        self.model = wrap(torch.nn.Sequential(*self.layers).double())
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3, eps=1e-4)
 
     @property
@@ -81,7 +82,7 @@ class Run:
 
     def step(self):
         seed = torch.Generator().manual_seed(self.steps * world_size + rank)
-        x = torch.randn(32, self.width, generator=seed).to(device)
+        x = torch.randn(32, self.width, generator=seed).to(device, torch.float64)
         self.optimizer.zero_grad()
         (self.model(x) - x).square().sum(1).mean().backward()
         self.optimizer.step()
@@ -96,7 +97,7 @@ class Run:
         return {name: weight.detach().cpu() for name, weight in whole.items()}
 
 def assert_equal_weights(run, clean):
-    torch.testing.assert_close(run.weights(), clean.weights(), rtol=0, atol=2e-5)
+    torch.testing.assert_close(run.weights(), clean.weights(), rtol=0, atol=1e-6)
 
 def replicated(model):
     return torch.nn.parallel.DistributedDataParallel(model)

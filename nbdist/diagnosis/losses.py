@@ -15,7 +15,7 @@ _MOST_PLACES = 4
 
 def explain(losses: Sequence[Loss], told: Collection[Call]) -> list[Finding]:
     """`told` are the calls that the failure itself is about. That they never ran needs no second finding."""
-    known = {(call.rank, call.time) for call in told}
+    known = {(call.rank, call.time) for call in told if call.activity != "save"}
     aborted = [each for each in losses if each.kind in ("unanswered", "cut_short")]
     dropped = [each for each in losses if each not in aborted and (each.call.rank, each.call.time) not in known]
     findings = []
@@ -23,7 +23,8 @@ def explain(losses: Sequence[Loss], told: Collection[Call]) -> list[Finding]:
         hint = "Compute those values again before you use them. No optimizer step has used them."
         findings.append(_finding("aborted_call", aborted, hint, "An aborted call may have left wrong values"))
     if dropped:
-        hint = "Start that work again. A checkpoint that it was writing is not complete."
+        saving = any(each.call.activity == "save" for each in dropped)
+        hint = "Save again: the checkpoint is not complete." if saving else "Make those calls again, on every member."
         findings.append(_finding("dropped_work", dropped, hint, "Work that was still under way was dropped"))
     return findings
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from nbdist.diagnosis import mismatch
 from nbdist.diagnosis.describe import doing, sides
+from nbdist.records.backends import habits_of
 from nbdist.records.calls import Call, Wait
 from nbdist.records.outcome import Edge, Finding
 from nbdist.records.setting import Setting
@@ -218,6 +219,8 @@ def _deadlock_hint(waits: Sequence[Wait]) -> str:
         return _FIRST_BATCH_HINT
     if "store" in primitives:
         return "Set a key before any call that waits for the rank which needs it."
+    if primitives <= {"send", "recv"} and all(habits_of(call.backend).streamed for call in calls):
+        return "On a GPU even isend and irecv run in order. Let one side send first, or use batch_isend_irecv."
     if primitives == {"send"}:
         return "Each sends before it receives. Let one side receive first, or use isend and irecv."
     if primitives == {"recv"}:

@@ -34,7 +34,7 @@ def evidence(rank: Rank, request: GiveEvidence) -> Evidence:
     facts = Evidence(
         groups=frozenset(carrier.key for carrier in rank.groups.carriers()),
         spoiled_groups=frozenset(carrier.key for carrier in aborts.needed()),
-        leftovers=background.leftovers(),
+        leftovers=background.leftovers(rank.number),
         group_count=torch_private.group_count(),
         buffer_syncs=ddp.buffer_syncs(),
     )
@@ -66,7 +66,8 @@ def recover(rank: Rank, plan: Recover) -> tuple[Loss, ...]:
     """Every member has stopped by now, so all abort together, and only then take memory for twins."""
     interceptor = rank.interceptor
     spoiled = [carrier for carrier in rank.groups.carriers() if carrier.key in plan.spoiled]
-    kept = interceptor.background.resolve(plan.leftovers, {carrier.scope for carrier in spoiled})
+    members = {carrier.scope: carrier.group.ranks for carrier in rank.groups.carriers()}
+    kept = interceptor.background.resolve(plan.leftovers, {carrier.scope for carrier in spoiled}, members)
     try:
         _abort(rank, spoiled)
         interceptor.forget_open_calls()
@@ -92,6 +93,8 @@ def _abort(rank: Rank, spoiled: list[Carrier]) -> None:
             # torch has emptied its cache already. What fills the card is held by the failed frames.
             for each in exceptions.chain(rank.failure):
                 traceback.clear_frames(each.__traceback__)
+                for frame, _ in traceback.walk_tb(each.__traceback__):
+                    _ = frame.f_locals  # before Python 3.13, refreshes the copy that the report was read from
             rank.notice("The failed functions' local variables were freed, to make room for new communicators.")
             gc.collect()
         streams.free_cache(device)

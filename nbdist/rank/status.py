@@ -15,11 +15,11 @@ import torch
 from nbdist.log import logged
 from nbdist.rank import stacks, threads
 from nbdist.rank.gate.agreement import Gate, OpenTicket
-from nbdist.rank.gate.catching import catch_around
+from nbdist.rank.gate.catching import catch_on_stack
 from nbdist.rank.gate.store_waits import StoreWaits
 from nbdist.rank.gate.tickets import CallTicket
 from nbdist.rank.recorder.ledger import Ledger
-from nbdist.records.calls import Wait
+from nbdist.records.calls import LONGEST_EXPECTED_TIMEOUT, Wait
 from nbdist.records.frames import Stack, ThreadStack
 from nbdist.records.status import Status
 from nbdist.wire import sources
@@ -44,12 +44,12 @@ class Observer:
 
     def _status(self, deep: bool) -> Status:
         tickets = self._gate.open_tickets()
-        frames = sys._current_frames()
+        frames = threads.other_frames()
         cells_own = {self._main}
         with logged("finding the threads that the cell waits for"):
             cells_own |= threads.awaited_by(frames.get(self._main))
-        waits = [self._wait(each, cells_own, frames if deep else {}) for each in tickets]
-        if self.store_waits and (on_store := self.store_waits.current()):
+        waits = [self._wait(each, cells_own, frames, deep) for each in tickets]
+        if self.store_waits and (on_store := self.store_waits.current(again=deep)):
             waits.append(on_store)
         known = {thread.ident: thread for thread in threading.enumerate()}
         others = {
@@ -90,14 +90,16 @@ class Observer:
                 device_memory = module.memory_allocated(self.device)  # this thread's own device is number 0
         return memory, device_memory
 
-    def _wait(self, found: OpenTicket, cells_own: Collection[int], frames: Frames) -> Wait:
+    def _wait(self, found: OpenTicket, cells_own: Collection[int], frames: Frames, deep: bool) -> Wait:
         ticket, blocker = cast(CallTicket, found.ticket), found.blocked_thread
         entry = ticket.note
-        if not entry.names and not entry.site.purpose and blocker in frames:
+        if deep and not entry.names and not entry.site.purpose and blocker in frames:
             with logged("naming a call's tensor"):
                 entry.names = _variables_holding(entry.tensor_ids, frames[blocker])
         # A streamed backend's timeout ends the process, so no program catches it.
         can_raise = blocker is not None and ticket.carrier is not None and not ticket.carrier.habits.streamed
+        seconds, limit = time.perf_counter() - ticket.since, ticket.limit()
+        matters = not ticket.refused and limit is not None and limit <= max(seconds, LONGEST_EXPECTED_TIMEOUT)
         return Wait(
             self._ledger.call(entry),
             found.missing,
@@ -107,17 +109,11 @@ class Observer:
             blocking=blocker is not None,
             main=blocker in cells_own or (ticket.main and blocker in (None, ticket.thread)),
             refused=ticket.refused,
-            seconds=time.perf_counter() - ticket.since,
-            limit=ticket.limit(),
-            caught=can_raise and not ticket.refused and bool(catch_around(_users_lines(blocker))),
+            seconds=seconds,
+            limit=limit,
+            caught=can_raise and matters and bool(catch_on_stack(frames.get(blocker or 0))),
             connecting=ticket.connects,
         )
-
-
-def _users_lines(thread: int | None) -> list[tuple[str, int]]:
-    """Where a thread waits, which for an asynchronous call is not where it made the call."""
-    frames = stacks.frames_from(sys._current_frames().get(thread or 0))
-    return [(each.f_code.co_filename, each.f_lineno) for each in frames if sources.is_users(each.f_code.co_filename)]
 
 
 def _stack(frame: FrameType | None, users_only: bool) -> Stack:

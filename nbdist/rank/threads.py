@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
+import torch.distributed as dist
+
 from nbdist.rank import stacks
 from nbdist.wire import sources
 from nbdist.wire.namespace import names
@@ -62,6 +64,13 @@ def reading_frames() -> Iterator[None]:
                 gc.set_threshold(_Readers.threshold)
 
 
+def other_frames() -> dict[int, FrameType]:
+    """By thread. With the caller's own frame it would be a cycle, which keeps every thread's tensors alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
 def is_housekeeping(thread: threading.Thread | None) -> bool:
     """One of nbdist's own threads, unless it is running a future's callback for the user."""
     return thread is not None and thread.name.startswith("nbdist-") and thread.name != "nbdist-future"
@@ -85,7 +94,7 @@ def running_jobs() -> dict[int, Any]:
     """By thread."""
     others = [each for each in threading.enumerate() if each is not threading.main_thread()]
     with reading_frames():
-        frames = sys._current_frames()
+        frames = other_frames()
         jobs = {each.ident or 0: job_of(each, frames.get(each.ident or 0)) for each in others}
     return {ident: job for ident, job in jobs.items() if job is not None}
 
@@ -125,6 +134,7 @@ def may_communicate(thread: threading.Thread | None, frame: FrameType, idle_for:
         return True
     timer: Any = getattr(thread, "function", None) if isinstance(thread, threading.Timer) else None
     if type(timer) is FunctionType:
+        given += timer.__defaults__ or ()
         users.append((timer.__code__, timer.__globals__))
     likely = any("torch/distributed/" in each.f_code.co_filename for each in frames)
     likely = likely or any(_mentions_communication(code, variables, given, set()) for code, variables in users)
@@ -152,6 +162,8 @@ def _mentions_communication(code: CodeType, variables: Mapping[str, Any], given:
         return True
     values = [*given, *(variables.get(name) for name in code.co_names)]
     values += [each for value in values for each in _attributes(value, code.co_names)]
+    if any(issubclass(type(value), dist.Store) for value in values):
+        return True
     classes = {id(cls): cls for value in values for cls in type(value).__mro__}.values()
     values += [vars(cls).get(name) for cls in classes for name in (*code.co_names, "__call__", "forward")]
     called = (function.__code__ for value in values for function in names.functions_in(value))

@@ -24,6 +24,7 @@ class Leftovers:
     waiting: frozenset[tuple[int, int]] = frozenset()  # the scope and lane of spared background calls
     disturbed: frozenset[int] = frozenset()  # lanes in which a call was dropped
     abandoned: frozenset[int] = frozenset()  # scopes in which a background thread's call was
+    saving: frozenset[tuple[int, int]] = frozenset()  # the scope and rank of checkpoints that the failed cell began
 
 
 def combined(parts: Collection[Leftovers]) -> Leftovers:
@@ -31,6 +32,7 @@ def combined(parts: Collection[Leftovers]) -> Leftovers:
         frozenset(place for each in parts for place in each.waiting),
         frozenset(lane for each in parts for lane in each.disturbed),
         frozenset(scope for each in parts for scope in each.abandoned),
+        frozenset(part for each in parts for part in each.saving),
     )
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from nbdist.rank.gate.agreement import Gate, Released, Ticket
 from nbdist.rank.gate.mailbox import SLOTS, Mailbox
+from nbdist.rank.gate.ticket import News
 from nbdist.wire.descriptors import anonymous_file
 
 
@@ -95,3 +96,26 @@ def test_however_a_stop_falls_all_members_launch_the_same_calls(gates, seed):
     for thread in threads:
         thread.join()
     assert launched[0] == launched[1] == launched[2] >= min(stop_at)
+
+
+def test_a_post_from_a_peer_that_recovered_first_is_kept(gates):
+    gates[0].reopen(1)
+    post(gates, 0)
+    for gate in gates[1:]:
+        gate.look()
+        gate.reopen(1)
+    post(gates, 1)
+    assert post(gates, 2).result == "sent"
+
+
+def test_a_launch_that_blocks_holds_up_neither_polls_nor_a_stop(gates):
+    entered, leave = threading.Event(), threading.Event()
+    ticket = post(gates, 0, launch=lambda: (entered.set(), leave.wait()))
+    threading.Thread(target=gates[0].let_through, args=([ticket],), daemon=True).start()
+    entered.wait()
+    assert [each.missing for each in gates[0].open_tickets()] == [(1, 2)]
+    for gate in reversed(gates):
+        gate.close()
+    gates[1].look()
+    assert ticket.released and gates[1].news[News.SPOILED] == {ticket.scope}
+    leave.set()

@@ -42,7 +42,6 @@ class Aborts:
         """The backends that hold, or may hold, a call that will never finish."""
         self._gate.look()
         carriers = [each for each in self._groups.carriers() if each.group.peers]
-        # The gate cannot tell what a graph has replayed, or whether a dead member had done its part.
         doubtful = [each for each in carriers if each.habits.streamed and not each.aborted and self._is_doubtful(each)]
         stuck = doubtful if doubtful and not streams.drains(doubtful[0].device, _DRAIN_SECONDS) else []
         for carrier in carriers:
@@ -110,7 +109,9 @@ class Aborts:
         return id(frame.f_code), frame.f_lasti
 
     def _is_doubtful(self, carrier: Carrier) -> bool:
-        return carrier.scope in self._gate.news[News.CAPTURED] or self._has_lost_member(carrier)
+        """The gate cannot tell what a graph replayed, whether a send was buffered, or what a dead rank had done."""
+        captured = carrier.scope in self._gate.news[News.CAPTURED]
+        return captured or carrier.queued_behind_a_send or self._has_lost_member(carrier)
 
     def _has_lost_member(self, carrier: Carrier) -> bool:
         return not self._dead.isdisjoint(carrier.group.ranks)

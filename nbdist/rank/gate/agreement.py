@@ -54,6 +54,7 @@ class Gate:
         self._lanes = Lanes()
         self._stirred: set[int] = set()  # lanes whose first ticket may have become agreed
         self._launching: set[int] = set()  # lanes whose next call must wait for the last one's launch
+        self._unposted: list[Ticket] = []  # behind others
         self._early: list[tuple[int, Post]] = []  # from peers that have recovered before this rank
         self._blocked: dict[int, Ticket] = {}
         self._gone: set[int] = set()
@@ -349,12 +350,29 @@ class Gate:
         ticket.state, ticket.launch = state, None
         if ticket.released or ticket.detached:  # its waiter, if any, is another thread
             self._transport.wake()
+        if self._unposted:
+            self._unposted = [each for each in self._unposted if not each.settled]
+            self._post_those_free_to_start()
         notify, ticket.on_settled = ticket.on_settled, None
         if notify:
             notify(ticket)
 
     def _enter(self, ticket: Ticket) -> None:
         self._lanes.add(ticket)
+        if ticket.behind:
+            self._unposted.append(ticket)
+            self._post_those_free_to_start()
+        else:
+            self._tell_peers(ticket)
+
+    def _post_those_free_to_start(self) -> None:
+        for ticket in [] if self.closed else list(self._unposted):
+            if all(earlier.state is State.PASSED for earlier in ticket.behind):
+                self._unposted.remove(ticket)
+                ticket.behind = ()
+                self._tell_peers(ticket)
+
+    def _tell_peers(self, ticket: Ticket) -> None:
         self._stirred.add(ticket.lane)
         post = Post(self._generation, ticket.lane, ticket.digest, ticket.balance, ticket.identity, ticket.layout)
         self._send(ticket.peers, post)
@@ -399,7 +417,7 @@ class Gate:
             self._stirred.update(self._lanes.queues)
 
     def _is_hopeless(self, ticket: Ticket, missing: tuple[int, ...]) -> bool:
-        if ticket.refused:
+        if ticket.refused or ticket.behind:
             return True
         return (ticket.choices is not None or not self._gone.isdisjoint(missing)) and not self.spares(ticket)
 

@@ -6,8 +6,11 @@ import ast
 import enum
 import functools
 from collections.abc import Iterable
+from types import FrameType
 
+from nbdist.rank import stacks
 from nbdist.rank.recorder import syntax
+from nbdist.wire import sources
 
 _NARROW = {"RuntimeError", "ValueError", "DistError", "DistBackendError", "DistStoreError", "DistNetworkError"}
 _BROAD = {"Exception", "BaseException"}
@@ -25,6 +28,19 @@ def catch_around(lines: Iterable[tuple[str, int]]) -> Catch:
     return next(filter(None, (_catch_at(filename, line) for filename, line in lines)), Catch.NONE)
 
 
+def catch_on_stack(frame: FrameType | None) -> Catch:
+    """Also in libraries, where only a handler that names the error counts. Reads their source, so is not cheap."""
+    for each in stacks.frames_from(frame):
+        filename = each.f_code.co_filename
+        if not sources.is_ours(filename):
+            found = _catch_at(filename, each.f_lineno)
+            if found is Catch.NARROW or (found and sources.is_users(filename)):
+                return found
+        elif each.f_code.co_name == sources.TASK_ENTRY:
+            break
+    return Catch.NONE
+
+
 @functools.lru_cache(maxsize=4096)
 def _catch_at(filename: str, line: int) -> Catch:
     for node in reversed(list(syntax._nodes_at(filename, line))):
@@ -37,11 +53,24 @@ def _catch_at(filename: str, line: int) -> Catch:
                         break
                     return found
         elif isinstance(node, ast.With) and line >= node.body[0].lineno:
-            for manager in (item.context_expr for item in node.items):
-                catches = isinstance(manager, ast.Call) and _name(manager.func) in _CATCHING_MANAGERS
-                if catches and isinstance(manager, ast.Call) and (found := _catch_of(manager.args)):
+            for manager in (_made_by(item.context_expr, filename, line) for item in node.items):
+                if found := max(map(_catch_of_manager, manager), default=Catch.NONE):
                     return found
     return Catch.NONE
+
+
+def _made_by(manager: ast.expr, filename: str, line: int) -> list[ast.AST]:
+    """The parts of a context manager's expression. For a variable, those of its assignments in the same function."""
+    if not isinstance(manager, ast.Name):
+        return list(ast.walk(manager))
+    scopes = [node for node in syntax._nodes_at(filename, line) if isinstance(node, (ast.Module, ast.FunctionDef))]
+    assignments = (node for node in ast.walk(scopes[-1]) if isinstance(node, ast.Assign))
+    values = (each.value for each in assignments if manager.id in map(_name, each.targets))
+    return [node for value in values for node in ast.walk(value)]
+
+
+def _catch_of_manager(node: ast.AST) -> Catch:
+    return _catch_of(node.args) if isinstance(node, ast.Call) and _name(node.func) in _CATCHING_MANAGERS else Catch.NONE
 
 
 def _catch_of(expressions: Iterable[ast.expr]) -> Catch:

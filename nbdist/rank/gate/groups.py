@@ -43,6 +43,8 @@ class Carrier:
         self.bound_device: torch.device | None = process_group.bound_device_id
         self.connected: set[tuple[int, ...]] = set()  # the communicators that exist
         self.links: set[Link] = set()
+        self.let_through: dict[tuple[int, ...], list[Any]] = {}  # tickets, by communicator
+        self.queued_behind_a_send = False  # which blocks its stream if it is large
         self.used_by_cell = False
         self.used_unchecked = False
         self.aborted = False
@@ -112,7 +114,7 @@ class Group:
 class Groups:
     """The groups in torch's registry, described when they are first used."""
 
-    def __init__(self, rank: int, store: Any, device: torch.device = torch.device("cpu")) -> None:  # noqa: B008
+    def __init__(self, rank: int, store: Any, device: torch.device) -> None:
         self.rank, self.store, self.device = rank, store, device
         self._known: dict[Any, Group | None] = {}
 
@@ -148,7 +150,7 @@ class Groups:
         for group in self.live().values():
             group.noted.serials_before_cell = dict(group.noted.serials)
             for carrier in group.distinct:
-                carrier.used_by_cell = False
+                carrier.used_by_cell = carrier.queued_behind_a_send = False
                 carrier.follow_timeout()
 
     def _try(self, process_group: Any) -> Group | None:

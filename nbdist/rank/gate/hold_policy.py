@@ -8,6 +8,7 @@ compared when its peers arrive. Its `wait` blocks until then, so that nothing is
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from nbdist.rank import torch_private
 from nbdist.rank.gate import work
 from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.background import Background
-from nbdist.rank.gate.catching import catch_around
+from nbdist.rank.gate.catching import catch_around, catch_on_stack
 from nbdist.rank.gate.ticket import News, Ticket
 from nbdist.rank.gate.tickets import CallTicket
 from nbdist.rank.recorder.ledger import Ledger, NotedCall
@@ -94,6 +95,8 @@ class HoldPolicy:
         if tickets[0].error:
             raise tickets[0].error
         unanswered = [ticket for ticket in tickets if not ticket.settled or ticket.released]
+        for ticket in unanswered:
+            ticket.stay_on_stream()
         return work.BatchWork(tickets[0].result, unanswered, self.wait) if unanswered else tickets[0].result
 
     def wait(self, ticket: CallTicket, patience: float | None) -> bool:
@@ -112,6 +115,8 @@ class HoldPolicy:
         return passed
 
     def _post(self, ticket: CallTicket) -> None:
+        if ticket.carrier and ticket.carrier.let_through and not ticket.connects:
+            ticket.take_place_on_stream()
         if ticket.main:
             self._gate.post(ticket)
         elif self._background.post(ticket):
@@ -123,7 +128,7 @@ class HoldPolicy:
         return (
             entry.signature.arguments.primitive == "monitored_barrier"
             and (ticket.limit() or 0) <= LONGEST_EXPECTED_TIMEOUT
-            and bool(catch_around(entry.site.lines))
+            and bool(catch_on_stack(sys._getframe()))
         )
 
     def _call_the_roll(self, ticket: CallTicket) -> None:
@@ -153,12 +158,17 @@ class HoldPolicy:
         if not entry.site.origin:
             self._impatient.add(line)
         if entry.streamed:
-            if ticket.carrier:
-                ticket.carrier.follow_timeout()
-            return not self._gate.let_through([ticket]) and self.wait(ticket, None)
+            return not self._let_onto_stream(ticket) and self.wait(ticket, None)
         if _must_start_in_its_call(entry):
             self._gate.let_through([ticket])
         return False
+
+    def _let_onto_stream(self, ticket: CallTicket) -> bool:
+        ticket.limit()  # keeps the watchdog off, should the program have set a timeout since
+        launched = self._gate.let_through([ticket])
+        if launched and ticket.carrier and ticket.carrier.habits.streamed:
+            ticket.stay_on_stream()
+        return launched
 
     def _patience(self, ticket: CallTicket) -> float:
         brief = ticket.note.site.lines[:1] in self._impatient or self._gate.is_queued_behind(ticket)

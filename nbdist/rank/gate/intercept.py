@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from nbdist.rank.gate import streams, work
 from nbdist.rank.gate.aborts import Aborts
 from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.background import Background
-from nbdist.rank.gate.catching import Catch, catch_around
+from nbdist.rank.gate.catching import Catch, catch_on_stack
 from nbdist.rank.gate.groups import Carrier, Groups
 from nbdist.rank.gate.hold_policy import HoldPolicy
 from nbdist.rank.gate.ticket import News
@@ -69,7 +70,6 @@ class Interceptor:
         # Sees each checked call before it is launched, and may return a function for its result to go through.
         self.onlooker: Callable[..., Callable[[Any], Any] | None] | None = None
         self.forbidden = False  # while the main thread runs a probe
-        groups.sever = lambda: self.aborts.free_main_thread(lambda: gate.closed and not self.forbidden)  # type: ignore
         os.register_at_fork(after_in_child=functools.partial(setattr, self, "forked", True))
 
     def install(self) -> list[str]:
@@ -225,7 +225,7 @@ def _is_expected_to_fail(ticket: CallTicket, carrier: Carrier) -> bool:
     arguments = entry.signature.arguments
     if not (carrier.habits.through_host_memory and arguments.primitive.startswith(_CHECKED_BY_GLOO)):
         return False
-    catch = catch_around(entry.site.lines)
+    catch = catch_on_stack(sys._getframe())
     uneven = dataclasses.replace(arguments, parts="uneven")
     suits_nccl = (
         arguments.primitive == "all_gather" and not sign(uneven, entry.group.member, len(entry.group.ranks)).flaw

@@ -37,7 +37,12 @@ class Lanes:
         self._heard = {(lane, peer): posts for (lane, peer), posts in self._heard.items() if lane in kept}
 
     def missing(self, index: int, ticket: Ticket) -> tuple[int, ...]:
-        return tuple(peer for peer in ticket.peers if len(self._heard.get((ticket.lane, peer), ())) <= index)
+        absent = {peer for peer in ticket.peers if len(self._heard.get((ticket.lane, peer), ())) <= index}
+        for earlier in ticket.behind:
+            if earlier in (queue := self.queues.get(earlier.lane, ())):
+                place = list(queue).index(earlier)
+                absent.update(peer for peer in earlier.peers if len(self._heard.get((earlier.lane, peer), ())) <= place)
+        return tuple(sorted(absent))
 
     def bind(self) -> Iterator[Ticket]:
         """Turn each receive from any rank into one from a peer whose send nobody has taken. The caller adds it."""
@@ -51,7 +56,7 @@ class Lanes:
 
     def is_agreed(self, first: Ticket) -> bool:
         """Marks the first ticket of a lane as refused if a peer's call differs."""
-        complete, differs, balance = True, first.flawed, first.balance
+        complete, differs, balance = not first.behind, first.flawed, first.balance
         for peer in first.peers:
             heard = self._heard.get((first.lane, peer))
             if heard:

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nbdist.rank import threads, torch_private
+from nbdist.rank import torch_private
 from nbdist.rank.gate.agreement import Gate
 from nbdist.rank.gate.catching import catch_around
-from nbdist.rank.gate.ticket import News
 from nbdist.rank.recorder import callsite
 from nbdist.rank.recorder.groups import NotedGroup
 from nbdist.rank.recorder.ledger import Ledger, NotedCall
@@ -38,7 +37,7 @@ class StoreWaits:
     """Only the cell's own thread polls. Any other waits in the store, as in plain torch."""
 
     def __init__(self, rank: int, gate: Gate, ledger: Ledger, own_store: Any) -> None:
-        self._gate, self._ledger, self._own = gate, ledger, torch_private.innermost_store(own_store)
+        self._ledger, self._own = ledger, torch_private.innermost_store(own_store)
         self._world = NotedGroup("0", tuple(sorted((rank, *gate.everyone))), rank, {})
         self._main = threading.get_ident()
         self._waiting: _Waiting | None = None
@@ -57,33 +56,22 @@ class StoreWaits:
             self._poll(store, keys, None, "multi_get")
             return original(store, keys)
 
-        def create(original: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> None:
-            original(store, *args, **kwargs)
-            given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | kwargs
-            if given.get("is_master"):
-                self._gate.announce(News.HOSTS_STORE, store.port)
-
         for name, wrapper in (("wait", wait), ("get", get), ("multi_get", multi_get)):
             torch_private.wrap_method(dist.Store, name, wrapper)
-        torch_private.wrap_method(dist.TCPStore, "__init__", create)
 
-    def current(self) -> Wait | None:
-        """For a poll. A key may be set at any moment, so only a look since the last poll counts."""
-        waiting, previous, self._last_poll = self._waiting, self._last_poll, time.monotonic()
-        if waiting is None or waiting.last_look <= previous or not self._world.peers:
+    def current(self, again: bool) -> Wait | None:
+        """For a poll. A key may be set at any moment, so only a look since the last poll counts, unless `again`."""
+        waiting, previous = self._waiting, self._last_poll
+        if not again:
+            self._last_poll = time.monotonic()
+        if waiting is None or not (again or waiting.last_look > previous) or not self._world.peers:
             return None
+        if torch_private.innermost_store(waiting.store) is not self._own:
+            return None  # any process may write to a store that the program made
         seconds, entry = time.monotonic() - waiting.since, waiting.entry
-        if not self._only_ranks_can_answer(torch_private.innermost_store(waiting.store), seconds):
-            return None
         if (entry.limit or 0) <= LONGEST_EXPECTED_TIMEOUT and catch_around(entry.site.lines):
             return None
         return Wait(self._ledger.call(entry), self._world.peers, any_of=True, seconds=seconds)
-
-    def _only_ranks_can_answer(self, store: Any, seconds: float) -> bool:
-        if store is self._own:
-            return True
-        served_by_a_rank = isinstance(store, dist.TCPStore) and store.port in self._gate.news[News.HOSTS_STORE]
-        return served_by_a_rank and seconds > threads.BENEFIT_OF_DOUBT_SECONDS
 
     def _poll(self, store: Any, keys: Any, timeout: Any, method: str) -> bool:
         """True once the keys are there. False leaves the call, and any error in its arguments, to the store."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,13 +27,12 @@ class Post(NamedTuple):
 
 
 class News(enum.IntEnum):
-    """A post that is no call. Its value stands for the lane, and its subject, mostly a scope, for the digest."""
+    """A post that is no call. Its value stands for the lane, and the scope that it concerns for the digest."""
 
     CLOSED = 0  # the sender's gate posts no more calls
     SPOILED = 1  # the backend holds a call that not every member has launched
     TIMED_OUT = 2  # the program caught a timeout. The backend is broken, and is left to say so itself.
     CAPTURED = 3  # a CUDA graph holds a call, and its replays pass no gate
-    HOSTS_STORE = 4  # the sender serves a TCPStore on this port
 
 
 class State(enum.Enum):
@@ -60,6 +59,8 @@ class Ticket:
     choices: dict[int, int] | None = None  # the lane for each peer, until a receive from any has one
     scope: int = 0  # the same for all lanes of one backend of one group
     connects: bool = False  # stands for the creation of the communicator that its call needs
+    # Unanswered calls that run before it on its stream. It cannot start until they pass, and is posted only then.
+    behind: Sequence[Ticket] = ()
     note: Any = None
     main: bool = True  # made for the cell itself, not by a background thread
     job: object = None  # the background work that made it

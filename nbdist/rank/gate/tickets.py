@@ -29,6 +29,26 @@ class CallTicket(Ticket):
     note: NotedCall = field(kw_only=True)
     carrier: Carrier | None = None  # None for the creation of a group
 
+    def take_place_on_stream(self) -> None:
+        """Note the unanswered calls that run before it on its communicator."""
+        ahead = self._let_through()
+        ahead[:] = [each for each in ahead if not each.settled]
+        # One lane is in order by itself. A send that is small enough is buffered, and holds up nothing.
+        others = [each for each in ahead if each.lane != self.lane]
+        self.behind = [each for each in others if each.note.signature.arguments.primitive != "send"]
+        self.behind += dict.fromkeys(earlier for each in ahead for earlier in each.behind if earlier not in self.behind)
+        if self.carrier and any(each not in self.behind for each in others):
+            self.carrier.queued_behind_a_send = True
+
+    def stay_on_stream(self) -> None:
+        """It was launched unanswered."""
+        self._let_through().append(self)
+
+    def _let_through(self) -> list[CallTicket]:
+        if self.carrier is None:
+            return []
+        return self.carrier.let_through.setdefault(self.carrier.communicator(self.note.peer, self.note.batched), [])
+
     def limit(self) -> float | None:
         """The call's own timeout, or else its group's."""
         return self.note.limit or (self.carrier.follow_timeout() if self.carrier else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from nbdist.log import logged
-from nbdist.rank import frameworks, stacks, torch_private
+from nbdist.rank import frameworks, stacks, threads, torch_private
 from nbdist.rank.frameworks.site import Site
 from nbdist.rank.recorder import syntax
 from nbdist.wire import sources
@@ -32,7 +31,10 @@ def locate(frame: FrameType | None, primitive: str, tensors: list[torch.Tensor])
         if torch_private.in_backward() and not (lines and _is_pythons_thread(frame)):
             # Autograd's own thread, as on CUDA. The call belongs to the thread that waits for the backward pass.
             site.main, outer = _caller_of_backward(main_thread)
-            _walk(outer, site, lines, primitive, tensors, direct)
+            direct = _walk(outer, site, lines, primitive, tensors, direct)
+            if not (lines or site.main):  # a pool was given `backward` itself
+                site.main = True
+                _walk(threads.other_frames().get(main_thread), site, lines, primitive, tensors, direct)
     site.lines = tuple(lines)
     site.blocking |= site.api in _BLOCKING_TRANSFERS
     return site
@@ -45,8 +47,8 @@ def _is_pythons_thread(frame: FrameType | None) -> bool:
 
 def _caller_of_backward(main_thread: int) -> tuple[bool, FrameType | None]:
     """Whether that is the cell's own thread, and its frame. With none to be found, the cell's is taken."""
-    frames = sys._current_frames()
-    for thread in sorted(frames.keys() - {threading.get_ident()}, key=lambda each: each != main_thread):
+    frames = threads.other_frames()
+    for thread in sorted(frames, key=lambda each: each != main_thread):
         if call := next(filter(torch_private.is_backward_call, stacks.frames_from(frames[thread])), None):
             return thread == main_thread, call
     return True, frames.get(main_thread)

@@ -168,7 +168,10 @@ def test_each_rule_has_its_own_words(world, code, kind, ranks, text):
         "x = [None] * 3; dist.gather_object('x' * rank, x if rank == 2 else None, 2)",
         "x = ['y' * 50]; [lambda: dist.send_object_list(x, 1), lambda: dist.recv_object_list(x, 0), int][rank]()",
         "x = torch.ones(3, 2).t(); dist.all_reduce(x); assert x.sum() == 18",
-        "dist.all_reduce(torch.ones(rank + 1, device='meta'))",
+        pytest.param(
+            "dist.all_reduce(torch.ones(rank + 1, device='meta'))",
+            marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="torch 2.10 has no Meta kernel for it"),
+        ),
         "dist.all_reduce(torch.ones(rank + 1), group=dist.new_subgroups(1)[0])",
         "try:\n    dist.send(torch.ones(2, 2).t(), (rank + 1) % 3)\nexcept RuntimeError:\n    dist.barrier()",
     ],

@@ -14,13 +14,13 @@ from nbdist.wire import sources
 
 _NARROW = {"RuntimeError", "ValueError", "DistError", "DistBackendError", "DistStoreError", "DistNetworkError"}
 _BROAD = {"Exception", "BaseException"}
-_CATCHING_MANAGERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+_EXPECTING = ("raises", "assertRaises", "assertRaisesRegex")
 
 
 class Catch(enum.IntEnum):
     NONE = 0
     BROAD = 1  # catches everything, and so says nothing of what it expects
-    NARROW = 2  # names the backend's own kind of error
+    NARROW = 2  # names the backend's own kind of error, or is a test that expects one
 
 
 def catch_around(lines: Iterable[tuple[str, int]]) -> Catch:
@@ -70,7 +70,11 @@ def _made_by(manager: ast.expr, filename: str, line: int) -> list[ast.AST]:
 
 
 def _catch_of_manager(node: ast.AST) -> Catch:
-    return _catch_of(node.args) if isinstance(node, ast.Call) and _name(node.func) in _CATCHING_MANAGERS else Catch.NONE
+    if not isinstance(node, ast.Call):
+        return Catch.NONE
+    if _name(node.func) in _EXPECTING:
+        return Catch.NARROW if _catch_of(node.args) else Catch.NONE
+    return _catch_of(node.args) if _name(node.func) == "suppress" else Catch.NONE
 
 
 def _catch_of(expressions: Iterable[ast.expr]) -> Catch:

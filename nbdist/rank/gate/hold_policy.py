@@ -111,7 +111,8 @@ class HoldPolicy:
         if ticket.expired:
             self._break(ticket)
             operation = ticket.note.signature.arguments.primitive
-            raise RuntimeError(f"Timed out waiting {(ticket.limit() or 0) * 1000:.0f}ms for {operation} to complete")
+            limit = (ticket.limit() or 0) * 1000  # worded as gloo does, since programs look for these words
+            raise RuntimeError(f"[nbdist] Timed out waiting {limit:.0f}ms for {operation} operation to complete")
         return passed
 
     def _post(self, ticket: CallTicket) -> None:

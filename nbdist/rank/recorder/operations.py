@@ -84,8 +84,12 @@ class Operation:
         return boxed_work if self.returns == 1 else (args[0], boxed_work)
 
     def own_timeout(self, args: Sequence[Any]) -> float | None:
-        given = self.timeout is not None and self.timeout < len(args) and args[self.timeout] > 0
-        return args[self.timeout or 0] / 1000 if given else None
+        if self.timeout is None or self.timeout >= len(args):
+            return None
+        milliseconds = args[self.timeout]
+        if milliseconds == 0 and self.primitive == "monitored_barrier":  # elsewhere 0 means the group's timeout
+            milliseconds = 1
+        return milliseconds / 1000 if milliseconds > 0 else None
 
     def key(self, args: Sequence[Any], own: list[torch.Tensor], other: list[torch.Tensor]) -> tuple[Any, ...]:
         """All that `arguments` depends on, cheap enough to build on every call."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from nbdist.records.branches import Branch
@@ -85,4 +85,4 @@ class State:
     branches: tuple[tuple[int, int, Branch], ...] = ()  # each one's key, and how often it was taken
     exact_branches: tuple[int, ...] = ()  # the keys whose counts are also kept at every call
     unused_parameters: tuple[str, ...] = ()
-    checkpointing: Checkpointing = field(default_factory=Checkpointing)
+    checkpointing: Checkpointing = Checkpointing()  # noqa: RUF009 (it is frozen)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch._dynamo  # DDP imports it; here that happens once, and not on every forked rank
-import torch.distributed.fsdp  # noqa: F401
+import torch.distributed.fsdp
 from parity import header
 from recorded_jobs import ENVIRONMENT, PRELUDE, Job
 
@@ -32,7 +32,7 @@ slow = pytest.mark.slow
 
 
 def has_failed(report):
-    return report.status != "ok"
+    return report.status != "ok" and "Explain again" not in report.aftermath
 
 
 def has_made(calls):
@@ -41,6 +41,10 @@ def has_made(calls):
 
 def is_only_slow(report):
     return "only slow" in report.findings[0].title
+
+
+def waits_for_a_worker(report):
+    return is_only_slow(report) and "DataLoader worker" in report.findings[0].message
 
 
 def assert_gets_its_cause(path, report):
@@ -61,7 +65,7 @@ def test_a_hang_under_torchrun_gets_its_cause_while_it_lasts_and_after_sigkill(n
     path = CASES / "faulty" / f"{name}.py"
     is_stall = header(path)["expect"] == "timeout"
     with Job(tmp_path, path.read_text(), int(header(path)["ranks"])).torchrun() as job:
-        live = job.explain_when(lambda r: "DataLoader" in r.findings[0].message if is_stall else has_failed(r))
+        live = job.explain_when(waits_for_a_worker if is_stall else has_failed)
     if not is_stall:
         assert_gets_its_cause(path, live)
     assert_gets_its_cause(path, nbdist.explain(job.recording))

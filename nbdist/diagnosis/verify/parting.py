@@ -19,8 +19,7 @@ def failures(comparison: Comparison, tolerances: Tolerances) -> list[Difference]
     # The loop may have cleared the gradients, and a small step or Adam may hide them in the weights.
     first = [each for each in comparison.trace if each.step == 1 and each.named and tolerances.exceeded_by(each)]
     gradients = [each for each in first if each.stage == "gradient"]
-    is_made_up_for = not comparison.has_optimizer or comparison.learning_rates
-    rescaled = not is_made_up_for and common_factor(gradients, tolerances) is not None
+    rescaled = not _may_make_up_for_a_factor(comparison) and common_factor(gradients, tolerances) is not None
     if not found and (rescaled or any(each.stage == "update" for each in first)):
         found = gradients
     return sorted(found, key=lambda each: -each.error)
@@ -34,13 +33,18 @@ def leftovers(comparison: Comparison, tolerances: Tolerances) -> list[Difference
     ):
         return []
     gradients = [each for each in differing if each.stage == "final gradient"]
-    is_scaled = common_factor(gradients, tolerances) is not None
+    is_scaled = _may_make_up_for_a_factor(comparison) and common_factor(gradients, tolerances) is not None
     return [
         each
         for each in gradients
         if is_scaled
         or min(each.mean_error, each.sum_error, *(copy.error for copy in each.copies)) <= tolerances.of(each)
     ]
+
+
+def _may_make_up_for_a_factor(comparison: Comparison) -> bool:
+    """By an update that is written by hand, or by another learning rate."""
+    return not comparison.has_optimizer or bool(comparison.learning_rates)
 
 
 def is_beyond_doubt(failed: list[Difference], tolerances: Tolerances) -> bool:

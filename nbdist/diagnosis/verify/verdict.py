@@ -40,7 +40,8 @@ def judge(
     error, worst = max(errors or [(each.error, each) for each in unsure], key=lambda pair: pair[0])
     summary = f"Compared {quoted(names)} on {size} ranks and on one: {_counted(comparison)}."
     if not failed and errors and not _are_most(loose, comparison):
-        summary = f"{size} ranks compute what one does. {summary} {_largest(error, worst, tolerances)}"
+        but = ", but for gradients that were left over" if leftovers else ""
+        summary = f"{size} ranks compute what one does{but}. {summary} {_largest(error, worst, tolerances)}"
         summary += _coverage(comparison, means, loose, size)
     step, layers = _layers(comparison, tolerances, parted)
     where = (parted[0].step, parted[0].name) if parted else (0, "")

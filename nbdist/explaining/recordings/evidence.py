@@ -55,7 +55,7 @@ def outcome_of(standing: Standing, recent: tuple[Call, ...]) -> RankOutcome:
         file.state.process.host,
         death=death if fate == "died" else "",
         busy=fate == "alive",
-        stack=file.state.stack,
+        stack=file.stack,
         collectives=file.facts.made,
         recent=recent,
         signal=file.facts.signal,

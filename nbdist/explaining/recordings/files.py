@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from nbdist.explaining.account import MOST_RANKS
 from nbdist.records import codec
 from nbdist.records.calls import Call
+from nbdist.records.frames import Stack
 from nbdist.records.recording import VERSION, Form, Lane, State
 
 MOST_BYTES = 32 << 20  # more than a recorder can write
@@ -63,6 +64,12 @@ class RankFile:
     def quiet_seconds(self) -> float:
         """From its last call to the file's last write, both on its own clock."""
         return max(self.facts.written - (self.calls[-1].time if self.calls else self.state.process.started), 0.0)
+
+    @property
+    def stack(self) -> Stack:
+        """From the last look or the last call, whichever came later."""
+        is_stale = self.calls and self.state.stack_calls < self.facts.made and self.facts.exited
+        return self.calls[-1].form.call.stack if is_stale and self.calls[-1].form.main else self.state.stack
 
     @functools.cached_property
     def positions(self) -> dict[Lane, int]:

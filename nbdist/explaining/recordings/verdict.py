@@ -23,6 +23,7 @@ from nbdist.records.words import duration, grouped, name_ranks, sentence
 SOURCE = "the recording"
 
 _LONG_WAIT_SECONDS = 1.5
+_LONG_SILENCE_SECONDS = 60.0  # where nobody is known to wait, as while all load their data
 _USUAL_GAPS = 3  # a wait is long once it is this many times the longest between a rank's recent calls
 _OUTLIVED_SECONDS = 1.5  # a launcher ends all ranks within this
 _AT_ONCE_SECONDS = 0.05
@@ -103,8 +104,8 @@ def _refused(meeting: Meeting, rank: int, pairing: Pairing) -> Wait:
 
 def _crashed(standings: Mapping[int, Standing]) -> list[int]:
     """Ranks that died by themselves, as opposed to those that a watchdog, a launcher or a scheduler then ended."""
-    dead = {rank: each.file for rank, each in standings.items() if each.fate == "died"}
-    by_signal = [rank for rank, file in dead.items() if file.facts.signal and not _timed_out(standings[rank])]
+    dead = {rank: each.file for rank, each in standings.items() if each.fate == "died" and not _timed_out(each)}
+    by_signal = [rank for rank, file in dead.items() if file.facts.signal]
     if by_signal or not dead:
         return by_signal
     others = [each for rank, each in standings.items() if rank not in dead]
@@ -117,7 +118,7 @@ def _crashed(standings: Mapping[int, Standing]) -> list[int]:
     latest = max(each.file.facts.written for each in standings.values())
     margin = _OUTLIVED_SECONDS + max(file.facts.pause for file in dead.values())
     early = [rank for rank, file in dead.items() if file.facts.written < latest - margin]
-    first = _first_to_die(standings)
+    first = [rank for rank in _first_to_die(standings) if rank in dead]
     return early or [rank for rank in first if lost and dead[rank].facts.written < min(lost) + _OUTLIVED_SECONDS]
 
 
@@ -147,6 +148,10 @@ def _is_stalled(standing: Standing) -> bool:
     return standing.file.quiet_seconds > max(_LONG_WAIT_SECONDS, _USUAL_GAPS * usual)
 
 
+def _is_long_silent(standing: Standing) -> bool:
+    return standing.file.quiet_seconds > _LONG_SILENCE_SECONDS or _timed_out(standing)
+
+
 def _without_a_cause(standings: Mapping[int, Standing], size: int) -> tuple[Certainty, Finding]:
     """The calls agree, and no wait is proven endless."""
     everyone = list(standings.values())
@@ -163,7 +168,7 @@ def _without_a_cause(standings: Mapping[int, Standing], size: int) -> tuple[Cert
     late = tuple(sorted(rank for rank in awaited if rank in standings and not standings[rank].is_blocked))
     places = _places(working, blocked)
     is_running = all(each.fate == "alive" for each in working)
-    stalled = bool(waiting) or all(map(_is_stalled, working))
+    stalled = bool(waiting) or all(_is_stalled(each) and _is_long_silent(each) for each in working)
     if is_running:
         if not stalled:
             return Certainty.NO_FAULT, Finding("no_fault", "info", (), agreed, title="The job is running, and healthy")
@@ -207,7 +212,7 @@ def _places(working: Sequence[Standing], blocked: Sequence[Wait]) -> str:
         if wait := waiting.get(standing.file.rank):
             place = f" at {wait.call.file}, line {wait.call.line}" if wait.call.file else ""
             return f"waiting for {name_ranks(wait.missing)} in {doing(wait.call)}{place}"
-        return whereabouts(standing.file.state.stack)
+        return whereabouts(standing.file.stack)
 
     groups = sorted(grouped(working, activity).items(), key=lambda item: item[1][0].file.rank in waiting)
     lines = [
@@ -221,6 +226,9 @@ def _remarks(standings: Mapping[int, Standing], size: int, refusal: Meeting | No
     told = []
     if unrecorded := [rank for rank in range(size) if rank not in standings]:
         told.append(f"{sentence(name_ranks(unrecorded))} left no recording here, so nothing is known of their calls.")
+    ends = [each.file.facts.written for each in standings.values() if each.fate == "died"]
+    if stale := [r for r, e in standings.items() if e.fate == "alive" and e.file.facts.written < max(ends, default=0)]:
+        told.append(f"{sentence(name_ranks(stale, 'has', 'have'))} not written since. Explain again in a few seconds.")
     if refusal and any(standings[rank].file.calls[-1] is not made for rank, made in refusal.items()):
         told.append("The ranks went on after these calls, so branches are counted up to a later moment.")
     return tuple(told)

@@ -21,7 +21,7 @@ def this_process() -> Process:
 
 def path_for(process: Process, folder: str) -> str:
     """Each launch gets a folder, so that it can be explained by itself. The reader does not rely on that."""
-    run = _job() or f"{process.host}-{os.getppid()}"
+    run = _job() or str(os.getppid())
     if restarts := _number(("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"), 0):
         run += f"-restart{restarts}"
     name = f"rank{process.rank}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(process.started))}-{process.host}"

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from concurrent.futures import thread as pool
 from types import FrameType
 from typing import Any
@@ -27,7 +28,7 @@ from nbdist.records.recording import Count, Ending, State
 from nbdist.records.words import rank_ranges
 from nbdist.wire import sources
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _LONGEST_PAUSE = 0.25, 10.0
 _SHARE_OF_A_CORE = 0.002  # the most that looking may take, since it holds the GIL
 _MOST_COUNTS = 2000
 _LONGEST_MESSAGE = 2000
@@ -142,13 +143,14 @@ class Session:
             self._board.post_branches(list(self._taken.values())[: keeper.MOST_EXACT_BRANCHES])
 
     def _watch(self) -> None:
-        pause = _LOOK_SECONDS
+        pause, costs = _LOOK_SECONDS, deque([0.0], maxlen=3)  # one look may pay for a garbage collection
         while self._calls.active:
             time.sleep(pause)
             began = time.thread_time()
             with logged("looking at the process"):
                 self._look()
-            pause = max(_LOOK_SECONDS, (time.thread_time() - began) / _SHARE_OF_A_CORE)
+            costs.append(time.thread_time() - began)
+            pause = min(max(_LOOK_SECONDS, min(costs) / _SHARE_OF_A_CORE), _LONGEST_PAUSE)
 
     def _look(self) -> None:
         made, frames = self._board.made, sys._current_frames()

@@ -61,7 +61,7 @@ def explain_sources(paths: Sequence[str | os.PathLike[str]], streams: Sequence[S
                 accounts.append(account)
     skipped = [f"Skipped {listing(reading.skipped, 4)}."] if reading.skipped else []
     if not accounts:
-        names = listing([*map(os.fspath, paths), *(source.name for source in streams)], 4)
+        names = listing([*(os.fspath(path) for path in paths), *(source.name for source in streams)], 4)
         wanted = "It needs a job's error output (stderr), Flight Recorder dumps, or a folder from `nbdist record`."
         raise UsageError(" ".join([f"Nothing recognisable in {names}.", *skipped, wanted]))
     report = combine(accounts, skipped)

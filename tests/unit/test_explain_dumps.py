@@ -134,6 +134,11 @@ def test_logs_and_dumps_are_combined(tmp_path):
     assert answer(explain(tmp_path, text=traceback(3, "OSError: disk")).findings) == ("exception", [3], [])
 
 
+def test_dumps_of_a_recorder_that_was_off_are_no_answer(tmp_path):
+    with pytest.raises(ValueError, match="TORCH_FR_BUFFER_SIZE"):
+        explain(Recorders(2).write(tmp_path))
+
+
 def test_two_runs_are_not_mixed(tmp_path):
     held_up_by_3().write(tmp_path / "monday")
     Recorders(4).call(ALL).write(tmp_path / "tuesday")

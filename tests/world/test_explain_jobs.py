@@ -25,6 +25,7 @@ def run_unchecked(folder, body, size=3, frames=False):
 
     def main(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"  # torch 2.10 records nothing by default
         with open(folder / "logs" / f"{rank}.err", "w") as log, contextlib.redirect_stderr(log):
             dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
             dist.all_reduce(torch.ones(2))

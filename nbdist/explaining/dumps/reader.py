@@ -31,6 +31,7 @@ _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"')
 _LABELLED_RANK = re.compile(r"rank[-_]?(\d+)(?!.*rank)")
 _START_WORKER = f"import sys; sys.path.append(sys.argv[1]); import {worker.__name__} as worker; worker.main()"
 _PACKAGE_PARENT = Path(str(importlib.resources.files("nbdist"))).parent
+_HOW_TO_RECORD = "run the job with TORCH_FR_BUFFER_SIZE=2000 (TORCH_NCCL_TRACE_BUFFER_SIZE in older torch)"
 _MOST_WORKERS = 8
 _BATCH = 64
 Loaded = tuple[Source, Dump]
@@ -51,6 +52,9 @@ def read(sources: Sequence[Source], reading: Reading) -> Account | None:
             else:
                 loaded.append((source, answer))
     by_rank = _by_rank(loaded, reading)
+    if loaded and not any(dump.entries or dump.counts for _, dump in loaded):
+        reading.skipped.append(f"the dumps, in which no call was recorded: {_HOW_TO_RECORD}")
+        return None
     return verdict.account(by_rank) if by_rank else None
 
 

@@ -160,13 +160,10 @@ def _stall(job: Job, waits: Waits) -> Finding | None:
 
 def _calm(job: Job, absent: set[int]) -> Finding:
     entries = [entry for dump in job.dumps.values() for entry in dump.entries]
-    title, message = "The dumps show no fault", "No rank had a call open, and the last calls of each group agree."
+    title, message = "The dumps show no fault", "No rank had a call open, and no recorded calls disagree."
     hint = "If the job did hang, it was outside any collective, or the dumps were written before it did."
     suspects: tuple[int, ...] = ()
-    if not entries:
-        title, message = "The dumps hold no calls", "Either no call was open, or nothing was recorded."
-        hint = "Set `TORCH_FR_BUFFER_SIZE=2000` (`TORCH_NCCL_TRACE_BUFFER_SIZE` in older torch) to record calls."
-    elif any(entry.state == "retired" for entry in entries):
+    if any(entry.state == "retired" for entry in entries):
         message += " This backend does not record whether a call failed, nor any send or receive."
         if 0 < len(absent) <= len(job.dumps):
             suspects = tuple(sorted(absent))

@@ -14,6 +14,7 @@ from nbdist.records.words import duration, grouped, name_ranks, quoted, sentence
 
 _LONG_CELL_SECONDS = 5.0
 _LARGE_SHARE = 0.3
+_LONG_WAIT_SECONDS = 0.02  # for each collective; shorter ones come from sharing cores
 # What was combined, and the remedy, by the call's origin.
 _COMBINED = {
     "key": ("dictionary keys", "Loop over the same keys in the same order on every rank: `sorted(d)`."),
@@ -40,7 +41,7 @@ def explain(summaries: Mapping[int, Summary]) -> list[Finding]:
 
 
 def _meeting(call: Call) -> tuple[object, ...]:
-    return call.group_name, call.group[0], call.serial, call.rank if call.is_point_to_point else None
+    return call.group_name, call.group[0], call.backend, call.serial, call.rank if call.is_point_to_point else None
 
 
 def _non_finite(suspicions: Sequence[Suspicion]) -> list[Finding]:
@@ -123,15 +124,36 @@ def _strides(suspicions: Sequence[Suspicion]) -> list[Finding]:
 def straggler(summaries: Mapping[int, Summary], seconds: float, setting: Setting = Setting.CELL) -> list[Finding]:
     losses = [(lost, slow, rank) for rank, each in summaries.items() for slow, lost in each.lost_to.items()]
     large = [loss for loss in losses if loss[0] >= _LARGE_SHARE * seconds]
-    if seconds < _LONG_CELL_SECONDS or not large:
+    if seconds < _LONG_CELL_SECONDS:
         return []
-    lost, slow, _ = max(large)
-    # Ranks that take turns to be late, as in a pipeline, have no straggler.
-    if sum(summaries[slow].lost_to.values()) > lost / 2 if slow in summaries else False:
-        return []
+    lost, slow, _ = max(large, default=(0.0, -1, -1))
+    if not large or (slow in summaries and sum(summaries[slow].lost_to.values()) > lost / 2):
+        return _taking_turns(summaries, seconds, setting)
     waiting = name_ranks(rank for _, other, rank in large if other == slow)
     message = (
         f"{sentence(waiting)} waited {duration(lost)} of this {setting.noun}'s {duration(seconds)} for rank {slow}."
     )
     hint = "This is no fault. If it is unexpected, compare the ranks' data and the work that only one does."
     return [Finding("straggler", "info", (slow,), message, hint, f"Rank {slow} kept the others waiting")]
+
+
+def _taking_turns(summaries: Mapping[int, Summary], seconds: float, setting: Setting) -> list[Finding]:
+    lost = {rank: sum(each.lost_to.values()) for rank, each in summaries.items()}
+    enough = {
+        rank: max(_LARGE_SHARE * seconds, _LONG_WAIT_SECONDS * each.collectives) for rank, each in summaries.items()
+    }
+    waiting = [rank for rank in summaries if lost[rank] >= enough[rank]]
+    late = sorted(
+        {slow for rank in waiting for slow, part in summaries[rank].lost_to.items() if part >= lost[rank] / 10}
+    )
+    if len(set(waiting) & set(late)) < 2:
+        return []
+    least = duration(min(lost[rank] for rank in waiting))
+    message = (
+        f"{sentence(name_ranks(waiting))} each waited at least {least} of this {setting.noun}'s {duration(seconds)}."
+    )
+    hint = (
+        "This is no fault. It is usual when batches differ in size: give the ranks batches of like length in each step."
+    )
+    title = f"{sentence(name_ranks(late))} took turns to keep the others waiting"
+    return [Finding("straggler", "info", tuple(late), message, hint, title)]

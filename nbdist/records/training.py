@@ -59,7 +59,7 @@ class Stepping:
     settings: tuple[dict[str, str], ...]  # the hyperparameters of each group
     past_settings: tuple[dict[str, int], ...]  # digests of each one's values in this cell's steps so far
     unsynced: int  # steps in this cell that no gradient sync came before
-    held_back: bool  # one of those came after a forward pass under `no_sync()`
+    held_back: bool  # the last forward pass before some step was under `no_sync()`
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from nbdist.records.training import Epoch, Epochs, Round
 from nbdist.records.words import grouped, name_ranks, sentence
 
 _SAME_GRADIENT = 1e-4  # relative; a GPU does not repeat itself to the last bit
+_BEYOND_CHANCE = 4  # samples
 
 _Averaged = Mapping[int, Round]  # one round on ranks that average their gradients, by rank
 
@@ -19,11 +20,11 @@ def explain(rounds: Sequence[tuple[int, Round]], epochs: Sequence[tuple[int, Epo
     syncs = [(rank, each, ranks) for rank, each in rounds for ranks in each.gradients]
     met = grouped(syncs, lambda item: (item[1].moment, item[2]))
     averaged = [(ranks, {rank: each for rank, each, _ in same}) for (_, ranks), same in met.items() if len(same) > 1]
-    findings = []
-    for same in grouped(averaged, lambda item: item[1][min(item[1])].place).values():
-        finding = _same_batches(same) or next(filter(None, (_overlap(each) for _, each in same)), None)
-        findings += [finding] if finding else []
-    return [*findings, *_repeated_orders(epochs)]
+    findings = {}
+    for place, same in grouped(averaged, lambda item: item[1][min(item[1])].place).items():
+        if finding := _same_batches(same) or next(filter(None, (_overlap(each) for _, each in same)), None):
+            findings[place] = finding
+    return [*findings.values(), *_repeated_orders([each for each in epochs if each[1].place not in findings])]
 
 
 def _loader(seen: Round | Epochs) -> str:
@@ -87,10 +88,8 @@ def _overlap(averaged: _Averaged) -> Finding | None:
     if all(each.stock for each in shardings.values()):
         overlapping = len({each.seed + each.epoch for each in shardings.values()}) > 1
     else:
-        orders = {each.part: averaged[rank].order for rank, each in shardings.items()}
-        drawn = [index for order in orders.values() for index in set(order)]
-        padding = len(orders) - 1
-        overlapping = len({each.seed for each in shardings.values()}) > 1 and len(drawn) - len(set(drawn)) > padding
+        orders = list({each.part: averaged[rank].order for rank, each in shardings.items()}.values())
+        overlapping = len({each.seed for each in shardings.values()}) > 1 and _share_samples(orders)
     if not overlapping:
         return None
     first = averaged[min(shardings)]
@@ -107,9 +106,20 @@ def _overlap(averaged: _Averaged) -> Finding | None:
     return Finding("repeated_data", "warning", tuple(sorted(shardings)), message, hint, "The ranks' shards overlap")
 
 
+def _share_samples(orders: Sequence[Sequence[int]]) -> bool:
+    """A sampler that draws with replacement overlaps by design, and would as often repeat itself on one rank."""
+    if any(len(set(order)) < len(order) for order in orders):
+        return False
+    drawn = [index for order in orders for index in order]
+    padding = len(orders) - 1
+    return len(drawn) - len(set(drawn)) > padding + _BEYOND_CHANCE
+
+
 def _repeated_orders(epochs: Sequence[tuple[int, Epochs]]) -> list[Finding]:
     findings = []
-    repeating = [(rank, each) for rank, each in epochs if _repeats(each.passes)]
+    # Where the sampler's epoch does advance, `set_epoch` is not forgotten, and passes in between may be meant.
+    advancing = {(rank, each.place) for rank, each in epochs if each.passes[-1].number != each.passes[-2].number}
+    repeating = [(rank, each) for rank, each in epochs if _repeats(each.passes) and (rank, each.place) not in advancing]
     for same in grouped(repeating, lambda item: item[1].place).values():
         first, ranks = same[0][1], tuple(sorted({rank for rank, _ in same}))
         message = (

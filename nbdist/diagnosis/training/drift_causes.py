@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ Moment = Mapping[int, Weights]  # samples of one optimizer or model that were ta
 _Copies = Sequence[Mapping[int, Copy]]  # for each drifted parameter, by rank
 
 _THROUGH_THE_WRAPPER = "Train through the DDP wrapper, not `.module`, on every rank."
-_TORN = "An earlier cell failed while it was training them."
+_TORN = "They parted in or before an earlier cell that failed."
 _ONE_SIDED = "Look for a write to the weights that only some ranks make, or that takes each rank's own values."
 
 
@@ -36,7 +37,9 @@ def find(moments: Sequence[Moment], names: Sequence[str]) -> Cause | None:
         if not (copies and optimizers):
             continue
         if any(each.after_failure for each in moment.values()) and _differ(copies):
-            return _torn(optimizers, next(iter(moment.values())).model)
+            torn = _torn(optimizers, next(iter(moment.values())).model)
+            settings = _settings(copies, optimizers)
+            return dataclasses.replace(torn, reason=f"{torn.reason} {settings.reason}") if settings else torn
         # By the end one rank may have run a backward pass of its own, after training.
         in_a_step = len(moments) == 1 or next(iter(moment.values())).moment != "end"
         gradients = _gradients(copies, moments[-1], in_a_step)
@@ -51,16 +54,20 @@ def find(moments: Sequence[Moment], names: Sequence[str]) -> Cause | None:
 def unknown(moment: Moment) -> Cause:
     sample = next(iter(moment.values()))
     if any(each.after_failure for each in moment.values()):
-        hint = "Copy the state of the model and of its optimizer from a rank that is ahead, as that cell's report said."
+        hint = "Before you train on, copy the state of the model and of its optimizer from one rank to all."
         return Cause(_TORN, hint, has_remedy=True)
     if sample.edited:
         hint = "Load or change the weights on every rank, or on a copy of the model."
         return Cause("They were written to after the last optimizer step.", hint)
     if sample.optimizer:
-        return Cause(f"No difference was seen in `{sample.optimizer.name}` or in the gradients.", _ONE_SIDED, True)
+        return Cause(
+            f"No difference was seen in `{sample.optimizer.name}` or in the gradients.",
+            _ONE_SIDED,
+            may_be_local_sgd=True,
+        )
     if sample.synced:
-        return Cause("", _ONE_SIDED, True)
-    return Cause("No gradient was synced here.", f"{_THROUGH_THE_WRAPPER} {_ONE_SIDED}", True)
+        return Cause("", _ONE_SIDED, may_be_local_sgd=True)
+    return Cause("No gradient was synced here.", f"{_THROUGH_THE_WRAPPER} {_ONE_SIDED}", may_be_local_sgd=True)
 
 
 def _joined(causes: Sequence[Cause]) -> Cause:
@@ -85,17 +92,19 @@ def _differ(copies: _Copies) -> bool:
 
 def _torn(optimizers: Mapping[int, Stepping], model: str) -> Cause:
     ahead = max(optimizers, key=lambda rank: optimizers[rank].steps)
-    return Cause(_TORN, torn_steps.copy_state(model or "model", _name(optimizers), ahead), has_remedy=True)
+    steps = _steps_in_earlier_cells(optimizers)
+    reason = f"{_TORN} {steps.reason}" if steps else _TORN
+    return Cause(reason, torn_steps.copy_state(model or "model", _name(optimizers), ahead), has_remedy=True)
 
 
 def _unseen_by_ddp(copies: _Copies) -> Cause | None:
     bonds = _bonds(copies)
     if bonds == {Bond.THAWED}:
         reason = "DDP syncs only what had `requires_grad` when it wrapped the model, and that was set later."
-        return Cause(reason, "Wrap the model in DDP again after thawing layers.", True)
+        return Cause(reason, "Wrap the model in DDP again after thawing layers.", may_be_local_sgd=True)
     if bonds <= {Bond.ADDED, Bond.THAWED}:
         reason = "DDP syncs only the parameters that the model had when it was wrapped."
-        return Cause(reason, "Add or replace layers first, and wrap the model afterwards.", True)
+        return Cause(reason, "Add or replace layers first, and wrap the model afterwards.", may_be_local_sgd=True)
     return None
 
 
@@ -162,10 +171,11 @@ def _gradients(copies: _Copies, last: Moment, in_a_step: bool) -> Cause | None:
         return None
     bonds, optimizers = _bonds(unequal), [each.optimizer for each in last.values() if each.optimizer]
     if Bond.DDP in bonds and any(each.held_back for each in optimizers):
-        reason = "A step was taken on gradients from `no_sync()` alone."
-        return Cause(reason, "Run the last forward and backward before a step outside `no_sync()`.", True, True)
+        reason = "The last forward pass before a step ran under `no_sync()`."
+        hint = "Run the last forward and backward before each step outside `no_sync()`."
+        return Cause(reason, hint, may_be_local_sgd=True, deliberate=any(each.unsynced for each in optimizers))
     if Bond.DDP in bonds and any(each.unsynced for each in optimizers):
-        return Cause("No gradient was synced before a step.", _THROUGH_THE_WRAPPER, True)
+        return Cause("No gradient was synced before a step.", _THROUGH_THE_WRAPPER, may_be_local_sgd=True)
     if Bond.COMPANION in bonds:
         reason = (
             "They began equal and share an optimizer with synchronised parameters, but nothing sums their gradients."
@@ -174,12 +184,14 @@ def _gradients(copies: _Copies, last: Moment, in_a_step: bool) -> Cause | None:
             "Move them into the wrapped or sharded model, or all-reduce their gradients before the step. "
             "If each rank is meant to have its own, give them an optimizer of their own."
         )
-        return Cause(reason, hint, True)
+        return Cause(reason, hint, may_be_local_sgd=True)
     if Bond.MESH in bonds:
         reason = "They are replicated on the mesh, but each rank has other gradients for them."
-        return Cause(reason, "Give these ranks the same input, or mark their gradients as `Partial()`.", True)
+        return Cause(
+            reason, "Give these ranks the same input, or mark their gradients as `Partial()`.", may_be_local_sgd=True
+        )
     reason = "Their gradients differed at a step, although they had been synced."
-    return Cause(reason, "Scale, clip or add to gradients by the same amount on every rank.", True)
+    return Cause(reason, "Scale, clip or add to gradients by the same amount on every rank.", may_be_local_sgd=True)
 
 
 def _unequal_keys(tables: Mapping[int, Mapping[str, object]]) -> list[str]:

@@ -110,8 +110,9 @@ class Judge:
             by_rank = {call.rank: call for call in sorted(same, key=lambda call: call.rank)}
             op, tensor = same[0].op, quoted(same[0].names[:1])
             risk = f", so {tensor} may be read or written while the call still uses it" if tensor else ""
-            message = f"{sentence(name_ranks(by_rank))} dropped the call's `Work` with no wait{risk}."
-            hint = "Keep the `Work` and call its `wait()` before using the result, or make the call blocking."
+            message = f"{sentence(name_ranks(by_rank))} dropped the `Work` of {op} with no wait{risk}."
+            before = "using the result" if same[0].shapes else "the code that must come after it"
+            hint = f"Keep the `Work` and call its `wait()` before {before}, or make the call blocking."
             title = f"Nothing waits for an asynchronous {op}"
             findings.append(
                 Finding("unawaited_call", "warning", tuple(by_rank), message, hint, title, tuple(by_rank.values()))

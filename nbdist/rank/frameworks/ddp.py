@@ -23,10 +23,15 @@ _SETUP = "DDP comparing and copying parameters at construction"
 _models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # in the order of their construction
 
 
+def _plain(name: str) -> str:
+    """Only some ranks may checkpoint or compile a layer, which renames its parameters and changes none."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
+
+
 def _constructing(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
     model = frame.f_locals["self"]
     _models[model] = None
-    names = tuple(name for name, _ in parameters(model))
+    names = tuple(_plain(name) for name, _ in parameters(model))
     site.mean("ddp.setup", _SETUP, names)
 
 
@@ -36,7 +41,7 @@ def _copying_state(frame: FrameType, site: Site, primitive: str, direct: bool) -
     module, ignored = given["module"], given["params_and_buffers_to_ignore"]
     copied = (*module.named_parameters(), *(module.named_buffers() if given["broadcast_buffers"] else ()))
     if frame.f_back and frame.f_back.f_code.co_name == "__init__":
-        site.mean("ddp.setup", _SETUP, tuple(name for name, _ in copied if name not in ignored))
+        site.mean("ddp.setup", _SETUP, tuple(_plain(name) for name, _ in copied if name not in ignored))
 
 
 def _in_backward(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
@@ -45,8 +50,8 @@ def _in_backward(frame: FrameType, site: Site, primitive: str, direct: bool) -> 
 
 
 def _broadcasting_buffers(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
-    names = tuple(getattr(frame.f_locals["self"], "named_module_buffers", ())) if primitive == "broadcast" else ()
-    site.mean("ddp.buffers", "DDP buffer broadcast in forward", names)
+    names = getattr(frame.f_locals["self"], "named_module_buffers", ()) if primitive == "broadcast" else ()
+    site.mean("ddp.buffers", "DDP buffer broadcast in forward", tuple(map(_plain, names)))
 
 
 def _before_forward(frame: FrameType, site: Site, primitive: str, direct: bool) -> None:
@@ -78,6 +83,11 @@ EXPLAINERS: Explainers = {
 
 def _ready_models() -> list[Any]:
     return [model for model in list(_models) if hasattr(model, "reducer")]
+
+
+def syncs_any(wanted: list[Any]) -> bool:
+    synced = {id(each) for model in _ready_models() for _, each in parameters(model)}
+    return not synced.isdisjoint(map(id, wanted))
 
 
 def group_of(model: Any) -> tuple[str, tuple[int, ...]]:
@@ -205,7 +215,3 @@ def _record_graph_again(model: Any) -> None:
     model._static_graph_delay_allreduce_enqueued = False
     for hook, state in model._comm_hooks:
         torch.distributed._register_comm_hook(model.reducer, state, hook)
-
-
-def restart_ordinals(generation: int) -> None:
-    """Models are numbered within their cell, so a failure leaves nothing to restart."""

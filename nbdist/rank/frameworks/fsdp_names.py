@@ -47,9 +47,11 @@ def _name_root(group: Any, scene: Any) -> None:
     root = states[0]._modules[0]
     paths: dict[int, str] = {}
     nested: set[int] = set()
-    for module in filter(scene.name_of, scene.modules()):
-        for path, inner in module.named_modules(prefix=scene.name_of(module)):
-            if _is_sharded(inner) and id(inner) not in paths:
+    for variable, module in scene.named_modules():
+        for path, inner in module.named_modules(prefix=variable):
+            # A place in a container is the same on every rank, which a loop's variable need not be.
+            better = id(inner) not in paths or (paths[id(inner)].isidentifier() and not path.isidentifier())
+            if _is_sharded(inner) and better:
                 paths[id(inner)] = path
                 nested.update(id(each) for each in inner.modules() if each is not inner)
     if id(root) not in paths:

@@ -63,6 +63,11 @@ def find_ties(parameters: Sequence[Any], naming: Naming, wrappers: Wrappers, tra
     spans = [in_ddp[id(each)].peers for each in parameters if id(each) in in_ddp]
     spans += map(_ranks_of, {each.device_mesh for each in parameters if fingerprints.is_dtensor(each)})
     widest = max(spans, key=lambda ranks: (len(ranks), ranks), default=())
+    # Code that syncs by hand has no way to declare a layer local, so there only a layer's other parameters count.
+    named = (
+        (naming.names[id(each)], traffic.summed_over(each.grad)) for each in parameters if id(each) in naming.names
+    )
+    summed_layers = {_layer_of(name): ranks for name, ranks in named if ranks and _layer_of(name)}
     ties = {}
     for position, parameter in enumerate(parameters):
         key = id(parameter)
@@ -72,14 +77,18 @@ def find_ties(parameters: Sequence[Any], naming: Naming, wrappers: Wrappers, tra
             tie = in_ddp[key]
         elif key in naming.names and (ranks := traffic.summed_over(parameter.grad)):
             tie = Tie(Bond.BY_HAND, ranks)  # only by name: ranks may each hold other layers of one model
-        elif key in declared_local or _is_marked_local(parameter):
+        elif key in declared_local or _is_marked_local(parameter) or not parameter.requires_grad:
             tie = None
         else:
-            tie = Tie(Bond.COMPANION, widest)
+            tie = Tie(Bond.COMPANION, widest or summed_layers.get(_layer_of(naming.names.get(key, "")), ()))
         may_be_an_expert = tie is not None and tie.bond is Bond.COMPANION and traffic.routes_tokens
         if tie and len(tie.peers) > 1 and not may_be_an_expert:
             ties[position] = tie
     return ties
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _wrapped_parameters(wrappers: Wrappers) -> tuple[dict[int, Tie], set[int]]:
@@ -89,8 +98,8 @@ def _wrapped_parameters(wrappers: Wrappers) -> tuple[dict[int, Tie], set[int]]:
     for wrapper, model in wrappers.living():
         kept_equal = {} if ddp.lets_replicas_differ(model) else dict(ddp.parameters(model))
         for name, parameter in model.module.named_parameters():
-            if name in kept_equal:
-                ties[id(parameter)] = Tie(wrapper.bond_of(parameter), wrapper.ranks, (), wrapper, name)
+            if name in kept_equal and (bond := wrapper.bond_of(parameter)):
+                ties[id(parameter)] = Tie(bond, wrapper.ranks, (), wrapper, name)
             else:
                 ties.pop(id(parameter), None)
                 local.add(id(parameter))

@@ -20,7 +20,7 @@ from nbdist.rank.training.scene import Scene
 from nbdist.records.frames import Frame
 from nbdist.records.training import Epoch, Epochs, Observation, Round, Sharding
 
-_ROUNDS = 3  # sampled from each data set in a cell
+_ROUNDS = 3  # sampled from each data set in a cell, and the first of as many epochs
 _MOST_ROUNDS = 24  # from all of them
 _MOST_BATCHES = 4  # read in one round
 _MOST_INDICES = 2048
@@ -38,7 +38,9 @@ class _Feed:
     sampler: str = ""
     cell: int = 0
     rounds: int = 0  # in that cell
+    epochs: int = 0
     epochs_told: int = 0
+    has_advanced: bool = False
 
 
 @dataclass(eq=False)
@@ -55,6 +57,8 @@ class _Pass:
     place: Frame | None = None
     order: list[int] = field(default_factory=list)
     optimizers: set[int] = field(default_factory=set)
+    batches: int = 0
+    trained_on: bool = False
     finished: bool = False
     told: bool = False
 
@@ -123,12 +127,15 @@ class Loaders:
         self.close_round()
         feed = current.feed
         if feed.cell != self._cell:
-            feed.cell, feed.rounds, feed.epochs_told = self._cell, 0, 0
+            feed.cell, feed.has_advanced = self._cell, False
+            feed.rounds = feed.epochs = feed.epochs_told = 0
+        current.batches += 1
         current.place = current.place or scene.users_line()
         if current not in self._drawn:
             self._drawn = {each: seen for each, seen in self._drawn.items() if _is_open(each)} | {current: []}
         self._latest, batches = current, self._drawn[current]
-        if feed.rounds < _ROUNDS and self._rounds < _MOST_ROUNDS:
+        begins_an_epoch = not current.trained_on and feed.epochs < _ROUNDS
+        if (feed.rounds < _ROUNDS or begins_an_epoch) and self._rounds < _MOST_ROUNDS:
             self.round = OpenRound()
             if len(batches) < _MOST_BATCHES:
                 with fingerprints.unobserved():
@@ -152,10 +159,13 @@ class Loaders:
             # A loader that is only drawn from now and then, beside the usual one, is for validation.
             usual = max((each.feed.rounds for each in drawn), default=0)
             self._trained = [each for each in drawn if each.feed.rounds == usual]
+            # A shorter loader that starts again inside another's epoch begins no epoch.
+            mid_epoch = any(each.trained_on for each in self._trained)
             for each in self._trained:
-                self._credit(each)
-        for each in self._trained or () if optimizer is not None else ():
-            each.optimizers.add(optimizer)
+                self._credit(each, mid_epoch)
+        if optimizer is not None:
+            for each in self._trained or ():
+                each.optimizers.add(optimizer)
 
     def close_round(self) -> None:
         trained, reading = self._trained, self.round
@@ -177,26 +187,27 @@ class Loaders:
         for feed in list(self._feeds.values()):
             self._tell_epochs(feed)
 
-    def _credit(self, current: _Pass) -> None:
+    def _credit(self, current: _Pass, mid_epoch: bool) -> None:
         feed = current.feed
         feed.rounds += 1
-        if not feed.passes or feed.passes[-1] is not current:
-            if current not in feed.passes:
+        if not current.trained_on:
+            current.trained_on = True
+            feed.epochs += 1
+            if not mid_epoch:
                 feed.passes.append(current)
-            if (
-                not feed.loader
-                and feed.rounds <= _ROUNDS
-                and self._rounds < _MOST_ROUNDS
-                and (loader := current.loader()) is not None
-            ):
+            if self.round and not feed.loader and (loader := current.loader()) is not None:
                 variables = self._look()
                 feed.loader, feed.sampler = variables.name_of(loader), variables.name_of(samplers.innermost(loader))
 
     def _tell_epochs(self, feed: _Feed) -> None:
-        if len(feed.passes) < 2 or (last := feed.passes[-1]).told or feed.epochs_told >= _MOST_EPOCHS_TOLD:
+        if len(feed.passes) < 2 or (last := feed.passes[-1]).told:
             return
         last.told = True
-        if all(each.shuffles for each in feed.passes):
+        advances = last.number != feed.passes[-2].number
+        news = feed.epochs_told < _MOST_EPOCHS_TOLD or (advances and not feed.has_advanced)
+        feed.has_advanced |= advances
+        # The order within a single batch changes nothing.
+        if news and all(each.shuffles and not (each.finished and each.batches == 1) for each in feed.passes):
             feed.epochs_told += 1
             passes = tuple(
                 Epoch(

@@ -65,6 +65,7 @@ class History:
         self.gradients = GradientWatch()
         self.naming = Naming("", {}, frozenset())
         self.noted_alone = self.after_failure = False
+        self._most_trainable = 0
         self._ids: list[int] = []
         self._starts: dict[int, Start] = {}
 
@@ -81,13 +82,15 @@ class History:
             for key, value in group.items():
                 if isinstance(value, float):
                     run.past_settings[index, key] = hash((run.past_settings.get((index, key), 0), value))
-        return is_due(self.steps) or doubled or self.after_failure
+        trainable = sum(each.requires_grad for each in parameters_of(optimizer))
+        grown, self._most_trainable = trainable > self._most_trainable, max(trainable, self._most_trainable)
+        return is_due(self.steps) or grown or doubled or self.after_failure
 
     def finish_step(self, parameters: list[Any], traffic: Traffic, held_back: bool) -> None:
         run = self.run
         if traffic.syncs == run.syncs_after:
             run.unsynced += 1
-            run.held_back |= held_back
+        run.held_back |= held_back
         run.syncs_after = traffic.syncs
         run.writes = sum(map(fingerprints.writes_to, parameters)) if run.ties else 0
 
@@ -104,8 +107,7 @@ class History:
             self._ids, self.run.key = list(map(id, parameters)), 0
             self._starts = {key: self._starts[key] for key in self._ids if key in self._starts}
             self.name, self.naming = scene.label(optimizer), bonds.name_parameters(parameters, scene)
-            for wrapper, model in wrappers.living():
-                wrapper.name = wrapper.name or scene.name_of(model) or scene.name_of(model.module)
+            wrappers.look_for(scene)
         ties = self.run.ties = bonds.find_ties(parameters, self.naming, wrappers, traffic)
         for tie in ties.values():
             if tie.wrapper:
@@ -129,6 +131,8 @@ class History:
             if (values := fingerprints.local(parameter)) is not None:
                 name = tie.name or self.naming.names.get(id(parameter)) or f"parameter {position}"
                 checksum, sketch, start = self._read(id(parameter), values, tie)
+                if tie.bond is Bond.COMPANION and start and start.constant and values.dim() > 1:
+                    continue  # a table of zeros, such as codes for this rank's own samples, never was a copy
                 gradient = _glance(parameter.grad)
                 state = optimizer.state.get(parameter, {})
                 glances = {str(key): seen for key, value in state.items() if (seen := _glance(value)) is not None}

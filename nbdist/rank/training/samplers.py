@@ -46,5 +46,5 @@ def sharding_of(sampler: Any, size: int | None) -> Sharding | None:
 
 
 def _number(sampler: Any, name: str) -> int | None:
-    value = getattr(sampler, "__dict__", {}).get(name)
+    value: Any = getattr(sampler, "__dict__", {}).get(name)
     return int(value) if hasattr(value, "__index__") else None

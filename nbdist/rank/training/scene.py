@@ -28,6 +28,7 @@ class Scene:
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._found: dict[int, tuple[str, Any]] = {}
+        self._paths: list[tuple[str, Any]] = []
         self._budget = _MOST_VALUES
         frames = _task_frames()
         debugging = any(frame.f_code.co_filename == bdb.__file__ for frame in frames)
@@ -48,9 +49,17 @@ class Scene:
         """The first variable to hold it, or nothing."""
         return self._found.get(id(value), ("", None))[0]
 
+    def holds(self, value: object) -> bool:
+        return id(value) in self._found
+
     def modules(self) -> list[torch.nn.Module]:
         """In the order of their variables. One whose construction failed is left out."""
         return [each for each in self._all(torch.nn.Module) if "_modules" in vars(each)]
+
+    def named_modules(self) -> list[tuple[str, torch.nn.Module]]:
+        """Each under every name that it has."""
+        modules = set(map(id, self.modules()))
+        return [(name, value) for name, value in self._paths if name and id(value) in modules]
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [each for each in self._all(torch.optim.Optimizer) if "param_groups" in vars(each)]
@@ -68,10 +77,13 @@ class Scene:
     def _collect(self, name: str, value: Any, depth: int) -> None:
         kind = type(value)
         if issubclass(kind, _WANTED):
+            self._paths.append((name, value))
             known = self.name_of(value)
             # `model` before `trainer.model`, but `experts[1]` before the loop variable `expert`.
             if not known or (name.isidentifier() and "." in known):
                 self._found[id(value)] = name, value
+                if issubclass(kind, torch.optim.Optimizer):  # Accelerate's wraps the one that steps
+                    self._collect(name, vars(value).get("optimizer"), depth=0)
             return
         self._budget -= 1
         if not depth or self._budget < 0 or issubclass(kind, _NEVER_HOLDS_ONE):

@@ -29,8 +29,9 @@ class Suspect:
     parameters: tuple[str, ...]
     whole: bool
     sharded: bool
+    alike: bool  # the optimizer holds parameters of the same shapes
     checksums: list[int | None]
-    marks: list[_Mark]
+    gradients: list[tuple[_Mark, int | None]]
     untouched: dict[int, int | None]  # checksums of the optimizer's parameters that have no gradient, by position
     confirmed: bool = False  # it has had new gradients since
     moved: bool = False
@@ -51,9 +52,7 @@ class GradientWatch:
         unconfirmed = self.suspect is not None and not (self.suspect.confirmed or self.suspect.moved)
         return unconfirmed or (self._had_gradients and all(each.grad is None for each in parameters))
 
-    def look(
-        self, parameters: Sequence[Any], step: int, survey: Callable[[], tuple[Scene, list[list[Any]]]], synced: bool
-    ) -> None:
+    def look(self, parameters: Sequence[Any], step: int, survey: Callable[[], tuple[Scene, list[list[Any]]]]) -> None:
         """`survey` gives the variables, and the parameters of each other optimizer."""
         trainable = [each for each in parameters if each.requires_grad]
         marks = {id(each): _mark(each) for each in trainable}
@@ -66,10 +65,8 @@ class GradientWatch:
             self.check_again(parameters)
             if not self.suspect.confirmed:
                 self.suspect = None  # those gradients were left over from earlier training
-        elif idle and (found := _find_suspect(parameters, idle, len(idle) == len(trainable), *survey())):
-            # With one step to go by, a gradient sync must show that the gradients are new.
-            found.confirmed = synced and found.sharded
-            self.suspect = found
+        elif idle:
+            self.suspect = _find_suspect(parameters, idle, len(idle) == len(trainable), *survey())
 
     def check_again(self, parameters: Sequence[Any]) -> None:
         suspect = self.suspect
@@ -78,7 +75,7 @@ class GradientWatch:
             return
         named = dict(module.named_parameters())
         watched = [named[name] for name in suspect.parameters[:_MOST_READ] if name in named]
-        suspect.confirmed |= list(map(_mark, watched)) != suspect.marks and any(map(_mark, watched))
+        suspect.confirmed |= list(map(_gradient, watched)) != suspect.gradients and any(map(_mark, watched))
         own = {
             position: _checksum(parameters[position]) for position in suspect.untouched if position < len(parameters)
         }
@@ -88,6 +85,11 @@ class GradientWatch:
 def _mark(parameter: Any) -> _Mark:
     gradient = parameter.grad
     return None if gradient is None else (fingerprints.memory_of(gradient), fingerprints.writes_to(gradient))
+
+
+def _gradient(parameter: Any) -> tuple[_Mark, int | None]:
+    """With its values, since the older FSDP adds to it through `.data`."""
+    return _mark(parameter), _checksum(parameter.grad)
 
 
 def _checksum(parameter: Any) -> int | None:
@@ -129,7 +131,7 @@ def _find_suspect(
             candidates.append(((rebuilt or replaced, len(trained), bool(scene.name_of(module))), module, trained))
     if not candidates:
         return None
-    _, module, trained = max(candidates, key=lambda item: item[0])
+    (alike, *_), module, trained = max(candidates, key=lambda item: item[0])
     watched = list(trained.values())[:_MOST_READ]
     gradless = [position for position, each in enumerate(parameters) if each.requires_grad and each.grad is None]
     return Suspect(
@@ -138,8 +140,9 @@ def _find_suspect(
         tuple(trained),
         whole,
         sharded=any(map(_is_shard, trained.values())) and not any(map(_is_shard, idle)),
+        alike=alike,
         checksums=list(map(_checksum, watched)),
-        marks=list(map(_mark, watched)),
+        gradients=list(map(_gradient, watched)),
         untouched={position: _checksum(parameters[position]) for position in gradless[:_MOST_READ] if whole},
     )
 

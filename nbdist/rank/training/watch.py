@@ -67,8 +67,6 @@ class TrainingWatch:
             for look in (self._tell_unawaited, self.loaders.end_cell, self._sample_all, self._tell_if_alone):
                 with logged("checking training at the end of a cell"), fingerprints.unobserved():
                     look()
-        else:
-            self._note_failure()
         self.active = False
         self.loaders.begin_cell(0)
         self.send()
@@ -78,9 +76,10 @@ class TrainingWatch:
             waiting = tuple(self._outbox.popleft() for _ in range(len(self._outbox)))
             self._rank.send(Observed(self._job, waiting))
 
-    def _note_failure(self) -> None:
+    def note_failure(self) -> None:
+        """The last cell failed, perhaps on another rank, and may have left the ranks on different steps."""
         for history in list(self._histories.values()):
-            history.after_failure |= history.run.cell == self._cell
+            history.after_failure |= self._traffic.syncs > 0 and bool(history.run.ties)
         for wrapper, _ in self._wrappers.living():
             wrapper.after_failure |= self._traffic.syncs > 0
 
@@ -142,6 +141,7 @@ class TrainingWatch:
         fsdp_names.note_built(group, self._cell, self._look)
 
     def note_forward(self, model: torch.nn.Module, inputs: object, syncs: bool = True) -> None:
+        self._wrappers.note_forward(model)
         if not torch.is_grad_enabled():
             self.loaders.note_evaluation()
             return
@@ -217,7 +217,7 @@ class TrainingWatch:
         if (due or history.gradients.is_worth_a_look(parameters)) and self._can_read():
             with fingerprints.unobserved():
                 survey = functools.partial(self._survey_beside, optimizer)
-                history.gradients.look(parameters, step, survey, synced=self._traffic.syncs > 0)
+                history.gradients.look(parameters, step, survey)
             self._tell_if_idle(history)
 
     def _survey_beside(self, optimizer: Any) -> tuple[Scene, list[list[Any]]]:
@@ -239,8 +239,10 @@ class TrainingWatch:
         parameters = parameters_of(optimizer)
         traffic.note_end()
         self._tell(history.sample(optimizer, traffic, at_end=True))
-        if history.gradients.suspect:
+        if found := history.gradients.suspect:
             history.gradients.check_again(parameters)
+            # With one step to go by, a gradient sync must show that the model's gradients are new.
+            found.confirmed |= run.steps == 1 and traffic.syncs > 0 and found.alike
             self._tell_if_idle(history)
         trained = run.steps > 1 and history.gradients.has_trained and history.naming.model
         if trained and not (run.ties or history.noted_alone or any(map(fingerprints.is_dtensor, parameters))):
@@ -263,8 +265,11 @@ class TrainingWatch:
                 if history.is_edited(parameters_of(optimizer)):
                     edited |= {tie.wrapper for tie in history.run.ties.values()}
         lasted = time.monotonic() - self._began > 1
-        variables = {id(value): name for name, value in reversed(self._rank.namespace.items()) if name[:1] != "_"}
-        for wrapper, model in self._wrappers.living():
-            wrapper.name = variables.get(id(model), wrapper.name)
-            if id(model) in variables or not wrapper.stepped or wrapper not in edited:
+        living = self._wrappers.living()
+        named = {id(value): name for name, value in reversed(self._rank.namespace.items()) if name[:1] != "_"}
+        variables = self._look() if any(id(model) not in named for _, model in living) else None
+        for wrapper, model in living:
+            wrapper.name = named.get(id(model), wrapper.name)
+            # One that no variable holds will not train again, and its optimizer's samples have covered it.
+            if id(model) in named or not wrapper.stepped or (variables and variables.holds(model)):
                 self._tell(wrappers.sample(wrapper, model, self._traffic, lasted, wrapper in edited))

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbdist.rank.frameworks import ddp
 from nbdist.rank.training import fingerprints, scene
+from nbdist.rank.training.scene import Scene
 from nbdist.rank.training.traffic import Traffic
 from nbdist.records.frames import Frame
 from nbdist.records.signatures import digest_of
@@ -28,14 +29,19 @@ class Wrapper:
     trainable: dict[int, bool]  # by each parameter's id, at the time of wrapping
     name: str = ""
     stepped: bool = False
+    seen: bool = False  # in a variable, at some time
+    abandoned: bool = False  # its variable is gone, though the collector may not have come yet
     after_failure: bool = False
     marks: list[tuple[int, int, int]] = field(default_factory=list)
     checksums: dict[str, int] = field(default_factory=dict)
 
-    def bond_of(self, parameter: Any) -> Bond:
+    def bond_of(self, parameter: Any) -> Bond | None:
+        """None for one that has always been frozen: like a buffer, it may hold an average or a memory bank."""
+        if not (parameter.requires_grad or self.trainable.get(id(parameter))):
+            return None
         if id(parameter) not in self.trainable:
             return Bond.ADDED
-        return Bond.THAWED if parameter.requires_grad and not self.trainable[id(parameter)] else Bond.DDP
+        return Bond.DDP if self.trainable[id(parameter)] else Bond.THAWED
 
 
 class Wrappers:
@@ -57,16 +63,27 @@ class Wrappers:
     def remove(self, model: Any) -> Wrapper | None:
         return self._known.pop(id(model), None)
 
+    def look_for(self, variables: Scene) -> None:
+        for wrapper in list(self._known.values()):
+            if (model := wrapper.model()) is not None:
+                wrapper.abandoned = wrapper.seen and not variables.holds(model)
+                wrapper.seen |= variables.holds(model)
+                wrapper.name = variables.name_of(model) or wrapper.name or variables.name_of(model.module)
+
+    def note_forward(self, model: Any) -> None:
+        if wrapper := self._known.get(id(model)):
+            wrapper.abandoned = False
+
     def living(self) -> list[tuple[Wrapper, Any]]:
         """Oldest first."""
         pairs = [(wrapper, wrapper.model()) for wrapper in list(self._known.values())]
-        return [(wrapper, model) for wrapper, model in pairs if model is not None]
+        return [(wrapper, model) for wrapper, model in pairs if model is not None and not wrapper.abandoned]
 
 
 def sample(wrapper: Wrapper, model: Any, traffic: Traffic, surely_read: bool, edited: bool) -> Weights | None:
     if ddp.lets_replicas_differ(model):
         return None
-    readable = ((name, each, fingerprints.local(each)) for name, each in ddp.parameters(model))
+    readable = ((name, each, fingerprints.local(each)) for name, each in ddp.parameters(model) if wrapper.bond_of(each))
     parameters = [(name, each, values) for name, each, values in readable if values is not None]
     marks = [(fingerprints.writes_to(each), values.data_ptr(), id(each.grad)) for _, each, values in parameters]
     before = wrapper.checksums
@@ -75,9 +92,9 @@ def sample(wrapper: Wrapper, model: Any, traffic: Traffic, surely_read: bool, ed
         wrapper.checksums = {name: fingerprints.checksum(values) for name, _, values in parameters}
     trained = sum(values.numel() for _, each, values in parameters if each.requires_grad)
     copies = tuple(
-        Copy(name, wrapper.bond_of(each), wrapper.ranks, (), wrapper.checksums[name], traffic.combines(values, trained))
+        Copy(name, bond, wrapper.ranks, (), wrapper.checksums[name], traffic.combines(values, trained))
         for name, each, values in parameters
-        if name in wrapper.checksums
+        if name in wrapper.checksums and (bond := wrapper.bond_of(each))
     )
     after_failure, wrapper.after_failure = wrapper.after_failure, False
     return Weights(

@@ -152,8 +152,8 @@ class DistributedMagics(_Configurable):
     def dist_push(self, line: str) -> None:
         """%dist_push config weights
 
-        Send the kernel's variables to the ranks. Needed only after a change in place: a name that is bound
-        again is sent by itself.
+        Send the kernel's variables to the ranks. Needed only after changing a tensor, a model or a large value in
+        place: a name that is bound again, and small plain data, are sent by themselves.
         """
         names = line.partition("#")[0].replace(",", " ").split()
         if not names:

@@ -24,6 +24,8 @@ def verdict(profiles: Mapping[int, Profile]) -> tuple[str, str]:
     waited = {rank: sum(each.seconds for each in own if each.activity == "waiting") for rank, own in lines.items()}
     caused = _waits_caused(lines)
     late = [rank for rank, lost in caused.items() if lost >= max(_NOTABLE_SHARE * seconds, _NOTABLE_SECONDS)]
+    if not late and len(profiles) == 1:
+        return f"The cell took {duration(seconds)} on {name_ranks(profiles)}", _busiest(lines)
     if not late:
         return f"No rank kept the others waiting for long in this cell's {duration(seconds)}", _busiest(lines)
     # A rank that is late because it waited for another is not the slow one.

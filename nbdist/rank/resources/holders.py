@@ -144,6 +144,8 @@ class _Walk:
             key = (buffer.place, buffer.address)
             self._sizes[key] = max(self._sizes.get(key, 0), buffer.size)
             claim = self._claims.setdefault(key, {}).setdefault(variable.name, _Claim(part, 0, is_direct))
+            if part == "parameters":  # FSDP's own state may have led here first
+                claim.part = part
             claim.used = min(claim.used + buffer.used, buffer.size)
 
     def holders(self) -> Iterator[Holder]:

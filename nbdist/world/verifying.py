@@ -72,7 +72,8 @@ class FunctionCode:
                 parcel = pickling.pack((self.function, self.args, self.kwargs), host.namespace())
             except Exception as error:
                 raise UsageError(f"The function or an argument cannot be sent to the ranks: {error}.") from None
-        _ask(world, begin, parcel and names.Usage(needs=set(parcel.reads), in_functions=set(parcel.reads)))
+        reads = set(parcel.reads if parcel else ())
+        _ask(world, begin, names.Usage(needs=reads, in_functions=reads))
         report = world.execute(CallAndKeep(parcel)).report
         assert report
         return report

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbdist.diagnosis.verify.tolerances import Tolerances
-from nbdist.records.verification import Comparison, Difference
+from nbdist.records.verification import Comparison, Difference, Stage
 
 _BEYOND_DOUBT = 100  # times the tolerance
 
@@ -85,7 +85,7 @@ def first_parting(comparison: Comparison, tolerances: Tolerances, failed: list[D
     return [each for each in differing if each.key[1:] == differing[0].key[1:]]
 
 
-def _is_made_good(difference: Difference, agreeing: set[tuple[str, str, int, bool]]) -> bool:
+def _is_made_good(difference: Difference, agreeing: set[tuple[str, Stage, int, bool]]) -> bool:
     """A layer of a parallel module may hold anything, so long as the module's own output is right."""
     name, stage, step, training = difference.key
     holders = (name[:end] for end, letter in enumerate(name) if letter == ".")

@@ -131,7 +131,7 @@ def _check(state: State, forms: list[Form]) -> None:
     rank, size = state.process.rank, state.process.world_size
     if not 0 <= rank < size <= MOST_RANKS:
         raise codec.Damaged(f"it is of rank {rank} among {size}")
-    for ranges in {each.members for each in (*forms, *state.counts)}:
+    for ranges in {form.members for form in forms} | {count.members for count in state.counts}:
         if rank not in members_of(ranges) or max(members_of(ranges)) >= size:
             raise codec.Damaged("it has a call on a group that is not its own")
     for form in forms:

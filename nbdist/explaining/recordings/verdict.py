@@ -110,8 +110,8 @@ def _crashed(standings: Mapping[int, Standing]) -> list[int]:
         return by_signal
     others = [each for rank, each in standings.items() if rank not in dead]
     if any(_has_waited_long(each) and each.fate != "alive" for each in standings.values()):
-        first = min(file.facts.written for file in dead.values())
-        if all(each.file.facts.written < first + _OUTLIVED_SECONDS for each in standings.values()):
+        earliest = min(file.facts.written for file in dead.values())
+        if all(each.file.facts.written < earliest + _OUTLIVED_SECONDS for each in standings.values()):
             return []  # all were ended together, after a stall
     # A peer that lost its connection, or that lived on, shows that these were not ended with the rest.
     lost = [each.file.state.time for each in others if each.fate == "cut off" and not _timed_out(each)]

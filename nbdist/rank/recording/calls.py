@@ -67,7 +67,7 @@ class Calls:
         process_group = dist.ProcessGroup.unbox(args[operation.group])
         with self.lock:
             group = self._groups.get(process_group) or self._meet(process_group)
-            entry = group and self._recorder.note(operation, group.noted, args)
+            entry = self._recorder.note(operation, group.noted, args) if group else None
             if group is None or entry is None:
                 return None
             return self._post(entry, group, entry.site.blocking or not operation.is_async(args))

@@ -61,7 +61,7 @@ def _shuffle_alike() -> None:
         epoch = vars(sampler)["_nbdist_epoch"] = vars(sampler).get("_nbdist_epoch", -1) + 1
         yield from torch.randperm(len(sampler), generator=torch.Generator().manual_seed(epoch), device="cpu").tolist()
 
-    RandomSampler.__iter__ = draw_alike  # type: ignore[assignment, method-assign]
+    RandomSampler.__iter__ = draw_alike  # type: ignore[method-assign, assignment, unused-ignore]
 
 
 def _remove_dropout(device: torch.device) -> None:
@@ -72,7 +72,7 @@ def _remove_dropout(device: torch.device) -> None:
         for key in {"Autograd", "CPU", device.type.upper()}:
             library.impl(name, _unchanged, key)
             library.impl(f"{name}_", _unchanged, key)
-    attend = nn.functional.scaled_dot_product_attention
+    attend: Any = nn.functional.scaled_dot_product_attention
 
     @functools.wraps(attend)
     def attend_without_dropout(*args: Any, **kwargs: Any) -> Any:

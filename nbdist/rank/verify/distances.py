@@ -77,8 +77,8 @@ def _of_replicas(blank: Difference, copies: Sequence[Copy], reference: torch.Ten
     if reference.numel() <= _MOST_SHOWN and blank.stage == "final value":
         found = dataclasses.replace(found, shown=_told_apart(ours, reference))
     if 1 < reference.numel() <= _MOST_SORTED and blank.stage == "final value":
-        in_order = (real(each).flatten().double().sort().values for each in (ours, reference))
-        found = dataclasses.replace(found, sorted_error=error_of(_sums(*in_order)))
+        mine, theirs = (real(each).flatten().double().sort().values for each in (ours, reference))
+        found = dataclasses.replace(found, sorted_error=error_of(_sums(mine, theirs)))
     if len(copies) > 1:
         total = torch.zeros(reference.shape, dtype=torch.promote_types(ours.dtype, torch.float32))
         for copy in copies:

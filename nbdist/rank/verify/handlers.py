@@ -53,7 +53,7 @@ def _begin(rank: Rank, rounding: int | None, threads: int | None) -> None:
     conditions.establish(rank.device)
     _running.tracer.install()
     if _running.rounding:
-        _running.rounding.__enter__()  # type: ignore[no-untyped-call]
+        _running.rounding.__enter__()
 
 
 def _call(rank: Rank, parcel: Parcel | None) -> None:
@@ -76,7 +76,7 @@ def _call(rank: Rank, parcel: Parcel | None) -> None:
 
 def _save(rank: Rank, request: SaveRun) -> tuple[Absence, ...]:
     if _running.rounding:
-        _running.rounding.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        _running.rounding.__exit__(None, None, None)
     tracer, folder = _running.tracer, Path(request.folder)
     tracer.finish()
     run, absences, named = tracer.run, [], []

@@ -24,7 +24,7 @@ class Labels:
     """Keeps none of what it names alive."""
 
     def __init__(self) -> None:
-        self._labels: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._labels: Any = WeakIdKeyDictionary()
         self._classes: Counter[str] = Counter()
 
     def of(self, thing: nn.Module | torch.Tensor) -> Label:

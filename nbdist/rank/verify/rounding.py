@@ -31,7 +31,7 @@ _OPERANDS = dict.fromkeys(_SUMS, (0, 1)) | dict.fromkeys(("add", "add_", "sub", 
 
 class OtherRounding(TorchDispatchMode):
     def __init__(self, seed: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 

@@ -26,7 +26,7 @@ class Stored:
     is_loss: bool = False  # of training: one number, or a list of them
 
     def load(self) -> torch.Tensor | None:
-        data: torch.Tensor | None = self.file and torch.load(self.file, mmap=True, weights_only=True)
+        data: torch.Tensor | None = torch.load(self.file, mmap=True, weights_only=True) if self.file else None
         return data
 
 

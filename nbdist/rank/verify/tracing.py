@@ -38,7 +38,7 @@ class Tracer:
         self.run, self.labels = Run(), Labels()
         self._device, self._thread = device, threading.get_ident()
         self._samples: dict[tuple[_Owner, Stage, int, bool], Sample] = {}
-        self._roots: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._roots: Any = WeakIdKeyDictionary()
         self._weights: dict[_Owner, Sample] = {}  # as the last step left them
         self._finished: dict[Label, int] = {}  # the order in which modules first returned
         self._step, self._depth, self._following = 1, 0, True

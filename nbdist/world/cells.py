@@ -52,7 +52,8 @@ def prepare(text: str, label: str | None = None, first_line: int = 1) -> Prepare
     sources.register(Source(filename, label, code))
     futures = (each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__")
     lazy = any(alias.name == "annotations" for each in futures for alias in each.names)
-    return Prepared(Cell(filename, label, code, bool(blank.group(1)), flags=host.LAZY_ANNOTATIONS * lazy), usage)
+    flags = host.LAZY_ANNOTATIONS if lazy else 0
+    return Prepared(Cell(filename, label, code, bool(blank.group(1)), flags=flags), usage)
 
 
 def _as_python(text: str) -> str:

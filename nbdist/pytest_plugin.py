@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from nbdist.records.frames import Raised
     from nbdist.report import Report
 
+__tracebackhide__ = True
+
 _SKIPS = (pytest.skip.Exception.__name__, "SkipTest")
 _EXPECTED_FAILURE = "XFailed"
 
@@ -57,6 +59,8 @@ def _run(item: pytest.Function, marker: pytest.Mark, test: Callable[[], Any]) ->
         pytest.fail("@pytest.mark.nbdist takes one number of ranks, as in nbdist(2, timeout=60).", pytrace=False)
     if marker.args:
         options["num_processes"] = marker.args[0]
+    # pytest has dropped the filter that nbdist sets at import, and will drop this one after the test.
+    warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning, "multiprocess")
     try:
         with _sent_by_value(item.module):
             nbdist.launch(test, **options)

@@ -67,6 +67,10 @@ class TestOnTwo:
         for key in sorted(values, reverse=dist.get_rank() == 1):
             dist.all_reduce(values[key])
 
+    @pytest.mark.filterwarnings("error:nbdist")
+    def test_warning_as_an_error(self):
+        self.test_warning()
+
     async def test_coroutine(self):
         assert dist.get_world_size() == 3
 
@@ -125,6 +129,7 @@ def outcomes(tmp_path_factory):
         ("test_expected_type", "pytest.xfail"),
         ("test_other_type", "failure: .*ZeroDivisionError"),
         ("test_did_not_raise", "failure: .*DID NOT RAISE"),
+        ("test_warning_as_an_error", "failure: .*nbdist identity_mismatch"),
         ("test_coroutine", "failure: .*assert 2 == 3"),
         ("test_bad_number", "failure: .*'two' is not a number of ranks"),
         ("test_two_numbers", "failure: .*takes one number of ranks"),
@@ -137,7 +142,7 @@ def test_the_outcome_is_pytest_s_own(outcomes, test, outcome):
 def test_a_failure_is_shown_once_with_the_ranks_output_and_none_of_our_frames(outcomes):
     assert outcomes["test_equal_failures"].count("assert scale + 1 == 12") == 1
     assert "printed on a rank" in outcomes["printed"]
-    assert not re.search(r"nbdist/\S+\.py|pluggy/|%dist_", outcomes["printed"])
+    assert not re.search(r"nbdist/\S+\.py|pluggy/|%dist_|multi-threaded", outcomes["printed"])
 
 
 def test_a_warning_of_ours_is_listed(outcomes):

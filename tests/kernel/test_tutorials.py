@@ -41,6 +41,13 @@ STORIES = {
     ],
     "06_fine_tune_with_accelerate": ["12/12", "Figure", "Pad to one shape", "waits for its peers", "on 2 ranks"],
     "07_beyond_one_machine": ["ran 5 times on rank 0 and 4 times on rank 1", "Dtype mismatch", "[0, 0]"],
+    "09_slow_steps_and_a_leak": [
+        "Rank 1 kept the others waiting",
+        "loading data at Cell In[2], line 7",
+        "`log` holds 169 MB on rank 0",
+        "pin 83.9 MB",
+        "`model` is the largest holder",
+    ],
 }
 
 

@@ -17,6 +17,7 @@ GROUPS = (
     "explaining",
     "recording",
     "verification",
+    "sampling",
 )
 
 

@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from nbdist.records.training import Sketch
 
 _WIDTH = 1021  # a prime, so that no layer's rows line up with the fold
+_LARGEST_UNFOLDED = 16 * _WIDTH
 _PROJECTIONS = 8
 _MOST_LEAVES = 256
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -64,16 +65,16 @@ def writes_to(tensor: Any) -> int:
 def checksum(values: torch.Tensor) -> int:
     """Sees any changed bit, and any two elements swapped. Integer sums are exact in whatever order a device adds."""
     flat = _flat(values)
-    bits = flat.view(_BITS[flat.element_size()])
-    if len(bits) > 8 * _WIDTH:
-        grid, rest = _folded(bits)
-        bits = torch.cat([grid.sum(0, dtype=bits.dtype), grid.sum(1, dtype=bits.dtype), rest])
-    return _crc(bits)
+    if flat.numel() <= _LARGEST_UNFOLDED:
+        return _crc(flat)
+    kind = _BITS[flat.element_size()]
+    grid, rest = _folded(flat.view(kind))
+    return _crc(torch.cat([grid.sum(0, dtype=kind), grid.sum(1, dtype=kind), rest]))
 
 
 def glance(values: torch.Tensor) -> int:
     """A checksum of the first elements alone: enough to explain a difference, and not to find one."""
-    return _crc(_flat(values)[:_WIDTH])
+    return _crc(_flat(values), _WIDTH)
 
 
 def project(values: torch.Tensor) -> torch.Tensor:
@@ -117,8 +118,9 @@ def _leaves(value: Any, depth: int) -> Iterator[int | None]:
 
 
 def _flat(values: torch.Tensor) -> torch.Tensor:
-    values = values.detach().resolve_conj().resolve_neg()
-    return (torch.view_as_real(values) if values.is_complex() else values).contiguous().view(-1)
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    return values.contiguous().view(-1)
 
 
 def _folded(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -126,9 +128,10 @@ def _folded(flat: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return flat[: rows * _WIDTH].view(rows, _WIDTH), flat[rows * _WIDTH :]
 
 
-def _crc(flat: torch.Tensor) -> int:
-    on_host = flat.cpu()
-    return zlib.crc32(ctypes.string_at(on_host.data_ptr(), on_host.nbytes)) if on_host.numel() else 0
+def _crc(flat: torch.Tensor, most: int = sys.maxsize) -> int:
+    on_host = flat if flat.is_cpu else flat[:most].cpu()
+    size = min(on_host.numel(), most) * on_host.element_size()
+    return zlib.crc32(ctypes.string_at(on_host.data_ptr(), size)) if size else 0
 
 
 @functools.cache

@@ -1,0 +1,55 @@
+"""What the checks of training add to a step. That is below the noise between two runs, so they are timed directly."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import nbdist
+from benchmarks import workloads
+from benchmarks.figures import Row, verdict
+from nbdist.rank.training import hooks
+from nbdist.rank.training.watch import TrainingWatch
+
+_STEPS = 100
+_spent = [0.0]
+
+
+def _timed(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        started = time.thread_time()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _spent[0] += time.thread_time() - started
+
+    return call
+
+
+def _train(sharded: bool) -> float:
+    step = workloads._transformer(sharded)
+    started = time.thread_time()
+    for _ in range(_STEPS):
+        step()
+    return time.thread_time() - started
+
+
+def _spent_so_far() -> float:
+    return _spent[0]
+
+
+def measure() -> Iterator[Row]:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    guarded = hooks.guarded
+    for label, sharded in (("DDP", False), ("FSDP2", True)):
+        with (
+            mock.patch.object(hooks, "guarded", lambda *given: _timed(guarded(*given))),
+            mock.patch.object(TrainingWatch, "end", _timed(TrainingWatch.end)),
+            nbdist.World(2, namespace={}, start_method="fork") as world,
+        ):
+            steps, checks = world.call(_train, sharded)[0], world.call(_spent_so_far)[0]
+        figure = f"{checks * 1e3:.0f} ms of CPU time in {steps:.1f} s: {verdict(steps / (steps - checks), 1.01)}"
+        yield f"Checks of training in the first {_STEPS} {label} steps, with the cell's end", figure

@@ -208,8 +208,9 @@ def _deadlock(waits: Sequence[Wait]) -> Finding:
 def _step(wait: Wait, name_group: bool) -> str:
     call = wait.call
     group = "default group" if call.group_name == "0" else f"group {call.group_name}"
+    behind = f", behind its {wait.behind}" if wait.behind else ""
     awaited = "" if call.is_point_to_point else f" for {name_ranks(wait.missing)}"
-    return doing(call) + (f" ({group})" if name_group else "") + awaited
+    return doing(call) + (f" ({group})" if name_group else "") + awaited + behind
 
 
 def _deadlock_hint(waits: Sequence[Wait]) -> str:
@@ -219,6 +220,8 @@ def _deadlock_hint(waits: Sequence[Wait]) -> str:
         return _FIRST_BATCH_HINT
     if "store" in primitives:
         return "Set a key before any call that waits for the rank which needs it."
+    if any(wait.behind not in ("", "recv") for wait in waits):
+        return "A group's calls run in order on a GPU, even asynchronous ones. Make them in one order on every rank."
     if primitives <= {"send", "recv"} and all(habits_of(call.backend).streamed for call in calls):
         return "On a GPU even isend and irecv run in order. Let one side send first, or use batch_isend_irecv."
     if primitives == {"send"}:

@@ -17,6 +17,7 @@ from nbdist.rank.gate.groups import Carrier
 from nbdist.rank.gate.ticket import News
 from nbdist.rank.recorder.ledger import NotedCall
 from nbdist.rank.runtime import Rank
+from nbdist.records.calls import Call
 from nbdist.records.evidence import Evidence
 from nbdist.records.leftovers import Loss
 from nbdist.records.recovery import GiveEvidence, Recover
@@ -138,6 +139,10 @@ def _losses(rank: Rank) -> tuple[Loss, ...]:
             losses.append(Loss("earlier", rank.ledger.call(entry)))
     for carrier in rank.interceptor.aborts.cut_short:
         made = (each for each in reversed(list(rank.ledger.history)) if each.group is carrier.group)
-        if last := next((each for each in made if each.backend == carrier.key.backend), None):
+        last = next((each for each in made if each.backend == carrier.key.backend), None)
+        if last and last.cell == rank.ledger.cell:
             losses.append(Loss("cut_short", rank.ledger.call(last)))
+        else:  # calls that are not checked are not noted either
+            unknown = Call(rank.number, "an unchecked call", carrier.group.ranks, 0, group_name=carrier.group.name)
+            losses.append(Loss("cut_short", unknown))
     return tuple(losses[:_MOST_LOSSES])

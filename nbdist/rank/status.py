@@ -111,6 +111,7 @@ class Observer:
             seconds=seconds,
             limit=limit,
             caught=can_raise and matters and bool(catch_on_stack(frames.get(blocker or 0))),
+            behind=next((each.note.signature.arguments.primitive for each in ticket.behind if not each.settled), ""),
             connecting=ticket.connects,
         )
 

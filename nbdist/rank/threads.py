@@ -6,6 +6,7 @@ import concurrent.futures
 import concurrent.futures.thread
 import contextlib
 import gc
+import os
 import queue
 import re
 import sys
@@ -62,6 +63,17 @@ def reading_frames() -> Iterator[None]:
             _Readers.count -= 1
             if not _Readers.count and gc.get_threshold()[0] == _NEVER:
                 gc.set_threshold(_Readers.threshold)
+
+
+def _after_fork() -> None:
+    """A DataLoader's worker may be forked in the middle of a poll."""
+    global _counting
+    _counting, _Readers.count = threading.RLock(), 0
+    if gc.get_threshold()[0] == _NEVER:
+        gc.set_threshold(_Readers.threshold)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def other_frames() -> dict[int, FrameType]:

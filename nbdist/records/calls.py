@@ -75,6 +75,7 @@ class Wait:
     seconds: float = 0.0
     limit: float | None = None  # the call's or its group's own timeout
     caught: bool = False  # the program would catch the backend's error at that timeout
+    behind: str = ""  # the unanswered operation that runs before it on its stream
     connecting: bool = False  # as the first use of a communicator, it waits for all of that one's members
 
     @property

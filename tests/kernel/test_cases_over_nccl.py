@@ -21,9 +21,10 @@ def runs():
     """The implementations differ in their communicators, so only programs that have several run on both."""
     for path in sorted([*cases.CASES.glob("faulty/*.py"), *cases.CASES.glob("correct/*.py")]):
         if path.stem not in ONLY_FOR_GLOO and cases.header(path).get("needs", "accelerate") == "accelerate":
-            several = re.search(r"new_group|send|recv|mesh", path.read_text())
+            several = re.search(r"new_group|send\(|recv\(|mesh", path.read_text())
             for name in ("nccl", "nccl2") if several else ("nccl",):
-                yield pytest.param(path, name, id=f"{path.stem}-{name}")
+                if (path.stem, name) != ("async_then_send", "nccl2"):
+                    yield pytest.param(path, name, id=f"{path.stem}-{name}")
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,15 @@ def test_a_case_ends_as_it_does_on_gloo(notebook, frameworks, path, name):
     else:
         cases.test_correct_program_ends_clean(notebook, path)
     states = notebook.pull("fake_nccl.backend.has_device_thread, fake_nccl.backend.violations")
-    assert all(state == (True, []) for state in states)
+    assert all(has_thread and not violations for has_thread, violations in states), states
+
+
+@pytest.mark.slow
+def test_on_one_communicator_a_send_is_behind_an_earlier_collective(notebook):
+    notebook.ok("fake_nccl.use('nccl2')")
+    _, report = cases.run(notebook, cases.CASES / "correct" / "async_then_send.py")
+    first = report["findings"][0]
+    assert first["kind"] == "deadlock" and "behind its all_reduce" in first["message"]
 
 
 IN_BACKWARD = {

@@ -5,6 +5,7 @@ import threading
 
 import fake_nccl
 import pytest
+import test_whole_steps as whole_steps
 
 import nbdist
 
@@ -170,6 +171,26 @@ nccl.synchronize()
 """
         assert failure(world, code)[0].kind == "crash"
         assert world.pull("kept, 'abort' in nccl.events") == [(0, True), (1, True), None]
+
+
+@slow
+def test_an_unchecked_hang_is_aborted_and_named(world):
+    with pytest.raises(nbdist.DistributedError) as raised:
+        world.run("rank or total()", check=False, timeout=0.3)
+    assert [each.kind for each in raised.value.report.findings] == ["timeout", "aborted_call"]
+    assert aborts(world) == [1] * 3
+
+
+@slow
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_stop_in_training_leaves_the_state_of_a_clean_run(world, kind):
+    world.run(whole_steps.SETUP + f"stopped, clean = build({kind!r}), build({kind!r})")
+    stopped(world, "train(*stopped, 0, 2); rank or signal(); train(*stopped, 2, 10**9)")
+    (reached,), *others = world.pull("steps_of(stopped[1])")
+    assert others == [{reached}] * 2 and aborts(world) == [0] * 3
+    world.run(f"train(*stopped, {reached}, {reached + 2}); train(*clean, 0, {reached + 2})")
+    assert world.pull("state_of(*stopped[:2]) == state_of(*clean[:2])") == [True] * 3
+    world.run("del stopped, clean")
 
 
 # Launches

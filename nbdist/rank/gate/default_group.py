@@ -112,8 +112,10 @@ class DefaultGroup:
         self._set_timeout(given.get("timeout"))
 
     def _bind(self) -> None:
-        """A backend takes `device_id=` only when it is made, so the group gets a twin that has it."""
+        """A backend takes `device_id=` only when it is made, so the group gets a twin, on the rank's own card."""
         carrier = next((each for each in self._carriers if each.habits.streamed), None)
+        if carrier is None and self._groups.device.type != "cpu":
+            self._group.bound_device_id = self._groups.device  # gloo itself makes nothing of it
         if carrier is None or carrier.bound_device is not None:
             return
         device = torch.device(carrier.device.type, carrier.device.index or 0)

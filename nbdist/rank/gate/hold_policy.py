@@ -203,6 +203,8 @@ class HoldPolicy:
 
     def _conclude(self, ticket: Ticket) -> None:
         entry: NotedCall = ticket.note
+        if entry.streamed and ticket.detached and isinstance(ticket, CallTicket):
+            ticket.leave_stream()
         if ticket.released or ticket.error:
             return
         if ticket.go_ahead:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Sequence
@@ -43,6 +44,11 @@ class CallTicket(Ticket):
     def stay_on_stream(self) -> None:
         """It was launched unanswered."""
         self._let_through().append(self)
+
+    def leave_stream(self) -> None:
+        """Its result holds its tensors, which the program may be about to free."""
+        with contextlib.suppress(ValueError):
+            self._let_through().remove(self)
 
     def _let_through(self) -> list[CallTicket]:
         if self.carrier is None:

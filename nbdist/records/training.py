@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -59,6 +60,7 @@ class Stepping:
     settings: tuple[dict[str, str], ...]  # the hyperparameters of each group
     past_settings: tuple[dict[str, int], ...]  # digests of each one's values in this cell's steps so far
     unsynced: int  # steps in this cell that no gradient sync came before
+    edits: int  # steps in this cell before which something else wrote to the parameters
     held_back: bool  # the last forward pass before some step was under `no_sync()`
 
 
@@ -78,6 +80,7 @@ class Weights:
     changed: bool = True  # since the end of the previous cell
     after_failure: bool = False  # the first sample since a cell failed while training it
     synced: bool = False  # the cell has synced some gradient
+    taken: float = field(default_factory=time.monotonic)  # orders one rank's samples
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nbdist.diagnosis.training import drift_causes
@@ -28,7 +28,7 @@ class Drift:
     averaged: bool
 
 
-def explain(subjects: Iterable[Sequence[Moment]], ended: bool, ranks_live_on: bool) -> list[Finding]:
+def explain(subjects: Sequence[Sequence[Moment]], ended: bool, ranks_live_on: bool) -> list[Finding]:
     """Each subject is the moments of one optimizer or DDP model, oldest first."""
     findings: dict[object, Finding] = {}
     judged: set[int] = set()
@@ -47,9 +47,23 @@ def explain(subjects: Iterable[Sequence[Moment]], ended: bool, ranks_live_on: bo
         if cause.may_be_local_sgd and (drift.averaged or (cause.deliberate and not ended)):
             judged |= {last.model_key} if drift.averaged else set()
             continue
+        if cause.may_be_local_sgd and _was_undone(drift, last, subjects):
+            continue
         judged.add(last.model_key)
         findings.setdefault((last.place, cause.hint), _finding(drift, cause, last))
     return list(findings.values())
+
+
+def _was_undone(drift: Drift, last: Weights, subjects: Sequence[Sequence[Moment]]) -> bool:
+    """Another optimizer trains the model, and these steps were a local trial, as in adaptation at test time."""
+    rank, trained, equal_later = drift.ranks[0], False, False
+    for moment in (each for moments in subjects for each in moments if each.keys() >= set(drift.ranks)):
+        sample = moment[rank]
+        same_model = sample.model_key == last.model_key and sample.key != last.key
+        if same_model and {copy.name for copy in sample.copies}.issuperset(drift.names):
+            trained |= sample.optimizer is not None
+            equal_later |= sample.taken > last.taken and _drift_at(moment) is None
+    return trained and equal_later
 
 
 def _is_usable(moment: Moment, ended: bool, ranks_live_on: bool) -> bool:

@@ -48,6 +48,9 @@ def find(moments: Sequence[Moment], names: Sequence[str]) -> Cause | None:
         candidates = (_unequal_start(copies, optimizers), steps, state, _settings(copies, optimizers), gradients)
         if causes := [each for each in candidates if each]:
             return _joined(causes)
+        if len({each.edits for each in optimizers.values()}) > 1 and _differ(copies):
+            counts = by_rank({rank: str(each.edits) for rank, each in optimizers.items()})
+            return Cause(f"The number of steps that came after another write to them is {counts}.", _ONE_SIDED)
     return _steps_in_earlier_cells({rank: each.optimizer for rank, each in moments[-1].items() if each.optimizer})
 
 

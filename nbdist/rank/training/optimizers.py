@@ -48,6 +48,7 @@ class Run:
     syncs_before: int = 0  # the cell's gradient syncs before the last step
     syncs_after: int = 0
     unsynced: int = 0
+    edits: int = 0
     held_back: bool = False
     writes: int = 0  # to its parameters, after the last step
     past_settings: dict[tuple[int, str], int] = field(default_factory=dict)
@@ -82,7 +83,10 @@ class History:
             for key, value in group.items():
                 if isinstance(value, float):
                     run.past_settings[index, key] = hash((run.past_settings.get((index, key), 0), value))
-        trainable = sum(each.requires_grad for each in parameters_of(optimizer))
+        parameters = parameters_of(optimizer)
+        if run.ties and run.writes != sum(map(fingerprints.writes_to, parameters)):
+            run.edits += 1
+        trainable = sum(each.requires_grad for each in parameters)
         grown, self._most_trainable = trainable > self._most_trainable, max(trainable, self._most_trainable)
         return is_due(self.steps) or grown or doubled or self.after_failure
 
@@ -164,7 +168,7 @@ class History:
                 past[index][key] = digest
         begun = 0 if at_end else 1
         steps = (self.steps - begun, self.run.steps - begun)
-        return Stepping(self.name, *steps, settings, past, self.run.unsynced, self.run.held_back)
+        return Stepping(self.name, *steps, settings, past, self.run.unsynced, self.run.edits, self.run.held_back)
 
 
 def _glance(value: Any) -> int | None:

@@ -109,6 +109,10 @@ def is_called_by(package: str) -> bool:
     return any(str(frame.f_globals.get("__name__")).partition(".")[0] == package for frame in _task_frames())
 
 
+def is_inside(function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame in _task_frames())
+
+
 def _task_frames() -> list[types.FrameType]:
     """Outermost first, without those that a forked rank has from the kernel."""
     frames = []

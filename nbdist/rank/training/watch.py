@@ -135,7 +135,8 @@ class TrainingWatch:
     # Models
 
     def note_wrapping(self, model: Any) -> None:
-        self._wrappers.add(model, self._cell)
+        if not scene.is_inside("__setstate__"):  # a deep copy, such as an average that one rank keeps
+            self._wrappers.add(model, self._cell)
 
     def note_sharding(self, group: Any) -> None:
         fsdp_names.note_built(group, self._cell, self._look)

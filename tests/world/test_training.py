@@ -114,6 +114,16 @@ def test_drift_is_told_once_and_not_after_it_is_mended(world):
     assert world.run(f"{mend}\ntrain(net, opt, batches(9))").findings == ()
 
 
+def test_drift_that_a_failure_left_is_not_blamed_on_the_loop(world):
+    world.run("net = DDP(mlp()); opt = Adam(net.parameters()); train(net, opt, batches(5))")
+    with pytest.raises(nbdist.DistributedError):
+        world.run("backward(net, batches(1)[0]); assert rank == 0; opt.step()")
+    (finding,) = world.run("train(net, opt, batches(2))").findings
+    assert "an earlier cell that failed" in finding.message
+    world.run(finding.hint.split("`")[1])
+    assert world.run("train(net, opt, batches(12))").findings == ()
+
+
 @pytest.mark.slow
 def test_a_long_cell_is_told_while_it_runs(world, capsys, monkeypatch):
     told = []

@@ -384,7 +384,8 @@ class Gate:
             self._start_pump()
 
     def _read(self) -> None:
-        self._file(self._transport.receive())
+        if posts := self._transport.receive():
+            self._file(posts)
         if self._lanes.unbound and not self.closed:
             for ticket in self._lanes.bind():
                 self._enter(ticket)

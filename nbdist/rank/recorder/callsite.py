@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbdist.log import logged
+from nbdist.log import logger
 from nbdist.rank import frameworks, stacks, threads, torch_private
 from nbdist.rank.frameworks.site import Site
 from nbdist.rank.recorder import syntax
@@ -86,8 +86,10 @@ def _walk(
                     site.blocking = True
                 if explain := role.get(code.co_name):
                     # A framework whose private names have moved loses its label, never its call.
-                    with logged("explaining a call"):
+                    try:
                         explain(frame, site, primitive, direct and not site.api)
+                    except Exception:
+                        logger.warning("failed while explaining a call", exc_info=True)
             if not lines:
                 site.library.append(code)
             direct = False

@@ -71,8 +71,12 @@ class Operation:
 
     def device_type(self, args: Sequence[Any]) -> str:
         """It picks the group's backend."""
-        tensors = tensors_in(args[self.own or 0]) or tensors_in(args[0])
-        return "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
+        first = args[self.own or 0]
+        while type(first) is list and first:
+            first = first[0]
+        if type(first) is list:
+            first = next(iter(tensors_in(args[0])), None)
+        return "cpu" if first is None or first.is_cpu else first.device.type
 
     def is_async(self, args: Sequence[Any]) -> bool:
         if self.async_op is None:

@@ -92,7 +92,7 @@ class Observer:
     def _wait(self, found: OpenTicket, cells_own: Collection[int], frames: Frames, deep: bool) -> Wait:
         ticket, blocker = cast(CallTicket, found.ticket), found.blocked_thread
         entry = ticket.note
-        if deep and not entry.names and not entry.site.purpose and blocker in frames:
+        if deep and not entry.names and not entry.site.purpose and blocker is not None and blocker in frames:
             with logged("naming a call's tensor"):
                 entry.names = _variables_holding(entry.tensor_ids, frames[blocker])
         # A streamed backend's timeout ends the process, so no program catches it.

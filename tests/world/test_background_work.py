@@ -74,6 +74,7 @@ def test_an_earlier_cell_s_checkpoint_outlasts_failures(world, group, fault, ran
     world.run("assert is_whole('first') and is_whole('second')")
 
 
+@pytest.mark.slow
 def test_a_timeout_while_waiting_for_a_slow_checkpoint_leaves_it_running(world):
     world.run("saving = save('first', side); await_rank_0()")
     assert [each.kind for each in failure(world, "saving.result()", timeout=0.3)] == ["timeout"]
@@ -108,6 +109,7 @@ thread = threading.Thread(target=work); thread.start(); time.sleep(0.2); typo
     world.run("thread.join(); x = torch.ones(1); dist.all_reduce(x, group=side); assert x == 2")
 
 
+@pytest.mark.slow
 def test_background_work_that_can_never_end_fails_one_cell_only(world):
     world.run("rank or threading.Thread(target=dist.barrier, args=(side,)).start()")
     assert failure(world, "time.sleep(60 * (rank == 0))", ranks=0)[0].kind == "missing_rank"
@@ -132,6 +134,7 @@ STUCK = {
 
 
 @pytest.mark.parametrize("name", STUCK)
+@pytest.mark.slow
 def test_a_cycle_through_another_kind_of_wait_is_a_deadlock(world, name):
     first = failure(world, f"if rank == 0:\n    {STUCK[name]}\ndist.barrier()")[0]
     assert (first.kind, first.ranks) == ("deadlock", (0, 1))
@@ -150,10 +153,12 @@ def test_a_key_that_nobody_will_set_is_named(world):
         "try:\n    rank or store.wait(['no'], datetime.timedelta(seconds=0.6))\nexcept dist.DistStoreError:\n    pass",
     ],
 )
+@pytest.mark.slow
 def test_a_store_wait_that_will_end_is_no_fault(world, code):
     assert world.run(f"{code}\ndist.barrier()").findings == ()
 
 
+@pytest.mark.slow
 def test_a_wait_on_a_store_that_others_may_write_is_stopped_without_a_kill(world):
     code = "kept = 1\nrank or dist.FileStore(folder + '/store').get('never')"
     assert failure(world, code, timeout=0.5)[0].kind == "timeout"
@@ -174,6 +179,7 @@ def test_a_broad_handler_hides_no_hang_and_no_flaw(world, call, kind):
     assert failure(world, f"try:\n    {call}\nexcept Exception:\n    pass")[0].kind == kind
 
 
+@pytest.mark.slow
 def test_a_caught_timeout_ends_a_wait_for_a_rank_that_never_comes(world):
     code = """
 brief = dist.new_group(); brief.set_timeout(datetime.timedelta(seconds=0.4))

@@ -115,6 +115,7 @@ def test_every_member_aborts_and_frees_memory_before_the_twin_is_made_and_the_va
     assert world.pull("nccl.events[:3]") == [["abort", "empty_cache", "create"]] * 3
 
 
+@slow
 def test_spoiled_groups_are_aborted_together_and_others_are_left_alone(world):
     world.run("groups = [dist.new_group() for _ in range(3)]\nfor each in groups: total(each)")
     failure(world, "for each in groups[:2] * (rank == 0): dist.all_reduce(torch.ones(1), group=each, async_op=True)")
@@ -132,6 +133,7 @@ def test_a_skipped_ddp_step_needs_no_abort(world):
 
 
 @pytest.mark.parametrize("step", ["backward(); optimizer.step()", "optimizer.step(backward)"])
+@slow
 def test_no_update_follows_a_call_whose_launch_ran_out_of_memory_on_a_peer(world, step):
     code = f"""
 weight = torch.nn.Parameter(torch.zeros(1))
@@ -234,6 +236,7 @@ if rank == 0:
 """
 
 
+@slow
 def test_a_launch_that_blocks_is_diagnosed(world):
     first = failure(world, BLOCKED_LAUNCH + "else:\n    dist.barrier()")[0]
     assert (first.kind, first.calls[0].op) == ("deadlock", "all_to_all_single")
@@ -265,6 +268,7 @@ assert total(fresh) == 3
     assert passes(world, code)
 
 
+@slow
 def test_a_first_batch_without_every_member_says_why_it_waits(world):
     code = "fresh = dist.new_group()\nrank == 2 or batch(([dist.isend, dist.irecv][rank], torch.ones(1), 1 - rank), group=fresh)"  # noqa: E501
     if world.name == "nccl":
@@ -294,6 +298,7 @@ total(stages)
     assert passes(world, "assert step() == before")
 
 
+@slow
 def test_a_send_that_no_longer_blocked_does_not_block_on_the_twin(world):
     world.run("x = torch.ones(1); rank == 2 or [dist.send, dist.recv][rank](x, 1 - rank)")
     failure(world, UNANSWERED)
@@ -333,6 +338,7 @@ def test_the_lazy_backend_keeps_batches_apart_though_it_is_bound():
         assert passes(world, "chain(dist.new_group()); assert not nccl.violations")
 
 
+@slow
 def test_receives_that_each_stand_before_the_other_s_send_are_a_deadlock(world):
     both_ways = "for op in ([dist.send, dist.recv], [dist.recv, dist.send]): rank == 2 or op[rank](x, 1 - rank)"
     world.run(f"x = torch.ones(1)\n{both_ways}")
@@ -360,6 +366,7 @@ assert (x, y) == (1, 6)
 """
 
 
+@slow
 def test_coalescing_works_on_a_twin_and_after_an_exception_inside(world):
     failure(world, UNANSWERED)
     assert passes(world, COALESCED.format("pass"))
@@ -367,6 +374,7 @@ def test_coalescing_works_on_a_twin_and_after_an_exception_inside(world):
     assert passes(world, COALESCED.format("pass"))
 
 
+@slow
 def test_no_watchdog_times_a_subgroup_or_its_twin_but_the_gate_keeps_their_limit(world):
     world.run("brief = dist.new_group(timeout=datetime.timedelta(seconds=3)); total(brief)")
     late = """

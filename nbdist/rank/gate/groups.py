@@ -126,7 +126,8 @@ class Groups:
             if process_group not in torch_private.registered_groups():
                 return None
             noted = describe(process_group, self.rank)
-            return self._known.setdefault(process_group, noted and Group(noted, process_group, self.device))
+            group = None if noted is None else Group(noted, process_group, self.device)
+            return self._known.setdefault(process_group, group)
 
     def ignore(self, process_group: Any) -> None:
         self._known[process_group] = None

@@ -36,8 +36,8 @@ class CallTicket(Ticket):
         ahead[:] = [each for each in ahead if not each.settled]
         # One lane is in order by itself. A send that is small enough is buffered, and holds up nothing.
         others = [each for each in ahead if each.lane != self.lane]
-        self.behind = [each for each in others if each.note.signature.arguments.primitive != "send"]
-        self.behind += dict.fromkeys(earlier for each in ahead for earlier in each.behind if earlier not in self.behind)
+        blockers = [each for each in others if each.note.signature.arguments.primitive != "send"]
+        self.behind = list(dict.fromkeys([*blockers, *(earlier for each in ahead for earlier in each.behind)]))
         if self.carrier and any(each not in self.behind for each in others):
             self.carrier.queued_behind_a_send = True
 

@@ -152,11 +152,10 @@ class TrainingWatch:
                 self.loaders.round.note_forward(model, inputs)
 
     def forget_model(self, model: Any) -> None:
-        """If an optimizer steps it, that is sampled instead: it knows whether the weights were edited since."""
         wrapper = self._wrappers.remove(model)
-        if wrapper and self.active and not wrapper.stepped and self._can_read():
+        if wrapper and self.active and self._can_read():
             with fingerprints.unobserved():
-                self._tell(wrappers.sample(wrapper, model, self._traffic, surely_read=True, edited=False))
+                self._tell(wrappers.last_sample(wrapper, model, self._traffic))
 
     # Optimizers
 
@@ -271,6 +270,7 @@ class TrainingWatch:
         variables = self._look() if any(id(model) not in named for _, model in living) else None
         for wrapper, model in living:
             wrapper.name = named.get(id(model), wrapper.name)
-            # One that no variable holds will not train again, and its optimizer's samples have covered it.
             if id(model) in named or not wrapper.stepped or (variables and variables.holds(model)):
                 self._tell(wrappers.sample(wrapper, model, self._traffic, lasted, wrapper in edited))
+            elif self._optimizers_stepped:  # it only awaits the collector
+                self._tell(wrappers.last_sample(wrapper, model, self._traffic))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbdist.rank.frameworks import ddp
@@ -109,3 +109,9 @@ def sample(wrapper: Wrapper, model: Any, traffic: Traffic, surely_read: bool, ed
         after_failure=after_failure,
         synced=traffic.syncs > 0,
     )
+
+
+def last_sample(wrapper: Wrapper, model: Any, traffic: Traffic) -> Weights | None:
+    """Of a model that will not train again. If an optimizer's samples cover it, this can only show drift undone."""
+    weights = sample(wrapper, model, traffic, surely_read=True, edited=False)
+    return replace(weights, changed=False) if weights and wrapper.stepped else weights

@@ -31,6 +31,10 @@ STORIES = {
         "`model` is equal",
         "Rank 1 lacks `model.module.adapter.weight`",
         "NaN or infinity entered all_reduce from rank 1",
+        "`lr` is 0.0005 on rank 0",
+        "sampler.set_epoch(epoch)",
+        "first part in step 1",
+        "2 ranks compute what one does",
     ],
     "05_stop_and_look": [
         "Ranks 1, 3 raised ValueError",
@@ -41,6 +45,7 @@ STORIES = {
     ],
     "06_fine_tune_with_accelerate": ["12/12", "Figure", "Pad to one shape", "waits for its peers", "on 2 ranks"],
     "07_beyond_one_machine": ["ran 5 times on rank 0 and 4 times on rank 1", "Dtype mismatch", "[0, 0]"],
+    "08_last_nights_job": ["log does not show the cause", "skipped 1 step at `continue`", "latest of 2 recorded runs"],
     "09_slow_steps_and_a_leak": [
         "Rank 1 kept the others waiting",
         "loading data at Cell In[2], line 7",
@@ -64,7 +69,7 @@ def test_it_is_saved_with_its_output(path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", [pytest.param(FIRST, marks=pytest.mark.core), *list(STORIES)[1:]])
+@pytest.mark.parametrize("name", [pytest.param(FIRST, marks=pytest.mark.core), *sorted(STORIES.keys() - {FIRST})])
 def test_it_runs(name):
     assert_tells_its_story(name, run_notebooks.run(ROOT / "notebooks" / f"{name}.ipynb"))
 

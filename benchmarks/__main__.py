@@ -18,6 +18,7 @@ GROUPS = (
     "recording",
     "verification",
     "sampling",
+    "training",
 )
 
 

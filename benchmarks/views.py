@@ -48,7 +48,7 @@ def _median_seconds(action: Callable[[], object]) -> float:
 
 def _opening(world: nbdist.World) -> str:
     def open_inspector() -> object:
-        view = Question().shapes(world)
+        view = Question().shapes(world._coordinator)
         return json.dumps(view.state()), repr(view), view.html()
 
     return f"{_median_seconds(open_inspector):.2f} s"

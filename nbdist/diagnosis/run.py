@@ -50,7 +50,8 @@ def outcome_of(run: Run) -> Outcome:
         else:
             findings += verdict.explain(_with_real_cause(failure, run.masked))
         findings += torn_steps.explain(run.steps, failure.raised, run.setting)
-        findings += losses.explain(run.losses, findings[0].calls if findings else ())
+        stalled = failure.cause in ("hang", "refusal")  # only then are the waiting calls the fault itself
+        findings += losses.explain(run.losses, findings[0].calls if findings and stalled else ())
     findings += [*silent.explain(run.summaries), *run.training]
     if not failure:
         findings += silent.straggler(run.summaries, run.seconds, run.setting)

@@ -129,6 +129,8 @@ def _failed(rank: Rank, task: Task, error: BaseException) -> Done[Any]:
         stack = stacks.as_stack(stacks.visible(traceback.walk_tb(stopped.__traceback__)))
         return Done(task.job, "released" if released else "interrupted", stack=stack)
     raised = exceptions.record(error)
+    if rank.interrupts.delivered and KeyboardInterrupt.__name__ in raised.message:
+        return Done(task.job, "interrupted", stack=raised.frames)  # C++ has quoted it in an error of its own
     if rank.gate.closed and (rank.gate.released_main or raised.is_lost_connection()):
         return Done(task.job, "released", stack=raised.frames)  # C++ has passed it on as its own error
     return Done(task.job, "raised", exception=raised)

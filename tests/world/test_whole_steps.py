@@ -189,3 +189,15 @@ def test_a_rank_that_logs_between_the_step_and_the_scheduler_catches_up(world, f
     with pytest.raises(nbdist.DistributedError):
         world.run(loop.format("assert rank"))
     assert [(each.kind, each.ranks) for each in nbdist.last_report().findings[1:]] == [("torn_step", (0,))]
+
+
+def test_a_stop_that_torch_wraps_in_its_own_error_is_still_a_stop(world, fifo):
+    pressing = interrupt_when(world, fifo)
+    with pytest.raises(KeyboardInterrupt):
+        world.run(
+            "future = torch.futures.Future(); future.set_result(0)\n"
+            "future.then(lambda _: (open(fifo, 'w').close(), time.sleep(600))).wait()",
+            ranks=0,
+        )
+    pressing.join()
+    assert kinds() == ["interrupt"]

@@ -43,7 +43,7 @@ def catch_on_stack(frame: FrameType | None) -> Catch:
 
 @functools.lru_cache(maxsize=4096)
 def _catch_at(filename: str, line: int) -> Catch:
-    for node in reversed(list(syntax._nodes_at(filename, line))):
+    for node in reversed(list(syntax.nodes_at(filename, line))):
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
             break  # what surrounds a definition does not surround its calls
         if isinstance(node, ast.Try) and node.handlers and line < node.handlers[0].lineno:
@@ -63,7 +63,7 @@ def _made_by(manager: ast.expr, filename: str, line: int) -> list[ast.AST]:
     """The parts of a context manager's expression. For a variable, those of its assignments in the same function."""
     if not isinstance(manager, ast.Name):
         return list(ast.walk(manager))
-    scopes = [node for node in syntax._nodes_at(filename, line) if isinstance(node, (ast.Module, ast.FunctionDef))]
+    scopes = [node for node in syntax.nodes_at(filename, line) if isinstance(node, (ast.Module, ast.FunctionDef))]
     assignments = (node for node in ast.walk(scopes[-1]) if isinstance(node, ast.Assign))
     values = (each.value for each in assignments if manager.id in map(_name, each.targets))
     return [node for value in values for node in ast.walk(value)]

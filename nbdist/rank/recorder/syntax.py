@@ -32,7 +32,7 @@ def _tree(filename: str) -> ast.AST | None:
         return None
 
 
-def _nodes_at(filename: str, line: int) -> Iterator[ast.AST]:
+def nodes_at(filename: str, line: int) -> Iterator[ast.AST]:
     """The nodes that span a line, outermost first."""
     level = [tree] if (tree := _tree(filename)) else []
     while level:
@@ -41,14 +41,9 @@ def _nodes_at(filename: str, line: int) -> Iterator[ast.AST]:
         level = [c for c in children if getattr(c, "lineno", line) <= line <= getattr(c, "end_lineno", line)]
 
 
-def is_in_try(filename: str, line: int) -> bool:
-    tries = (node for node in _nodes_at(filename, line) if isinstance(node, ast.Try) and node.handlers)
-    return any(line < node.handlers[0].lineno for node in tries)
-
-
 def is_clean_up(filename: str, line: int) -> bool:
     """Whether an exception that is being handled at this line goes on afterwards."""
-    for node in reversed(list(_nodes_at(filename, line))):
+    for node in reversed(list(nodes_at(filename, line))):
         if isinstance(node, ast.ExceptHandler):
             return isinstance(node.body[-1], ast.Raise)
         if isinstance(node, ast.Try) and node.finalbody and line >= node.finalbody[0].lineno:
@@ -65,7 +60,7 @@ def _callee(call: ast.Call) -> str:
 @functools.lru_cache(maxsize=4096)
 def argument_names(filename: str, line: int, op: str) -> tuple[str, ...]:
     """The expression that a line passes as its tensor, where that can be told."""
-    calls = [node for node in _nodes_at(filename, line) if isinstance(node, ast.Call)]
+    calls = [node for node in nodes_at(filename, line) if isinstance(node, ast.Call)]
     named = [call for call in calls if _callee(call) == op]
     for call in named or [call for call in calls if _callee(call) in _COMBINING]:
         position = 1 if named and op.startswith(_OUTPUT_FIRST) else 0
@@ -83,7 +78,7 @@ def key_finder(filename: str, line: int) -> KeyFinder | None:
     A key counts only if its value is the very tensor that is sent, or is copied into a collective on this
     line. A loop over each rank's own files or settings must not look like one over shared metrics.
     """
-    nodes = list(_nodes_at(filename, line))
+    nodes = list(nodes_at(filename, line))
     loops: list[ast.For | ast.comprehension] = []
     for node in nodes:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from failures import failures
 from kernels import HEALTH_CHECK
 
 import nbdist
@@ -52,12 +53,6 @@ def world(shared, tmp_path):
     assert shared.run(HEALTH_CHECK.partition("\n")[2]).findings == ()
 
 
-def failure(world, code, **options):
-    with pytest.raises(nbdist.DistributedError) as raised:
-        world.run(code, **options)
-    return [each for each in raised.value.report.findings if each.kind != "divergent_path"]
-
-
 @pytest.mark.parametrize(
     ("group", "fault", "ranks"),
     [
@@ -68,7 +63,7 @@ def failure(world, code, **options):
 )
 def test_an_earlier_cell_s_checkpoint_outlasts_failures(world, group, fault, ranks):
     world.run(f"saving = save('first', {group}); await_rank_0()")
-    assert [len(failure(world, fault, ranks=ranks)) for _ in range(2)] == [1, 1]
+    assert [len(failures(world, fault, ranks=ranks)) for _ in range(2)] == [1, 1]
     world.speed_up()
     assert world.run(f"saving.result(); save('second', {group}).result()").findings == ()
     world.run("assert is_whole('first') and is_whole('second')")
@@ -77,20 +72,20 @@ def test_an_earlier_cell_s_checkpoint_outlasts_failures(world, group, fault, ran
 @pytest.mark.slow
 def test_a_timeout_while_waiting_for_a_slow_checkpoint_leaves_it_running(world):
     world.run("saving = save('first', side); await_rank_0()")
-    assert [each.kind for each in failure(world, "saving.result()", timeout=0.3)] == ["timeout"]
+    assert [each.kind for each in failures(world, "saving.result()", timeout=0.3)] == ["timeout"]
     world.speed_up()
     world.run("saving.result(); assert is_whole('first')")
 
 
 @pytest.mark.parametrize("meanwhile", ["pass", "await_rank_0()"])
 def test_the_failed_cell_s_own_checkpoint_goes_on_if_every_member_began_it(world, meanwhile):
-    assert len(failure(world, f"saving = save('first', side); {meanwhile}; typo")) == 1
+    assert len(failures(world, f"saving = save('first', side); {meanwhile}; typo")) == 1
     world.speed_up()
     world.run("saving.result(); assert is_whole('first')")
 
 
 def test_a_checkpoint_that_a_member_never_began_is_dropped_and_named(world):
-    _, dropped = failure(world, "saving = rank or save('first', side); dist.barrier(); typo")
+    _, dropped = failures(world, "saving = rank or save('first', side); dist.barrier(); typo")
     assert (dropped.kind, dropped.ranks) == ("dropped_work", (0,)) and "Save again" in dropped.hint
     world.speed_up()
     code = "assert rank or saving.exception(); save('second', side).result(); assert is_whole('second')"
@@ -104,7 +99,7 @@ def work():
     dist.all_reduce(torch.full((1,), 100.0), group=side)
 thread = threading.Thread(target=work); thread.start(); time.sleep(0.2); typo
 """
-    assert [each.kind for each in failure(world, code)] == ["exception", "dropped_work"]
+    assert [each.kind for each in failures(world, code)] == ["exception", "dropped_work"]
     world.speed_up()
     world.run("thread.join(); x = torch.ones(1); dist.all_reduce(x, group=side); assert x == 2")
 
@@ -112,13 +107,13 @@ thread = threading.Thread(target=work); thread.start(); time.sleep(0.2); typo
 @pytest.mark.slow
 def test_background_work_that_can_never_end_fails_one_cell_only(world):
     world.run("rank or threading.Thread(target=dist.barrier, args=(side,)).start()")
-    assert failure(world, "time.sleep(60 * (rank == 0))", ranks=0)[0].kind == "missing_rank"
+    assert failures(world, "time.sleep(60 * (rank == 0))", ranks=0)[0].kind == "missing_rank"
     assert world.run("time.sleep(0.5); dist.barrier(side)").findings == ()
 
 
 def test_an_earlier_cell_s_open_receive_is_named_when_it_is_dropped(world):
     world.run("work = dist.irecv(torch.ones(1), 1)", ranks=0)
-    _, dropped = failure(world, "typo")
+    _, dropped = failures(world, "typo")
     assert dropped.kind == "dropped_work" and "irecv from rank 1" in dropped.message
 
 
@@ -136,12 +131,12 @@ STUCK = {
 @pytest.mark.parametrize("name", STUCK)
 @pytest.mark.slow
 def test_a_cycle_through_another_kind_of_wait_is_a_deadlock(world, name):
-    first = failure(world, f"if rank == 0:\n    {STUCK[name]}\ndist.barrier()")[0]
+    first = failures(world, f"if rank == 0:\n    {STUCK[name]}\ndist.barrier()")[0]
     assert (first.kind, first.ranks) == ("deadlock", (0, 1))
 
 
 def test_a_key_that_nobody_will_set_is_named(world):
-    first = failure(world, "rank or store.get('ready')")[0]
+    first = failures(world, "rank or store.get('ready')")[0]
     assert (first.kind, first.ranks) == ("missing_rank", (1,)) and "`ready`" in first.message
 
 
@@ -161,14 +156,14 @@ def test_a_store_wait_that_will_end_is_no_fault(world, code):
 @pytest.mark.slow
 def test_a_wait_on_a_store_that_others_may_write_is_stopped_without_a_kill(world):
     code = "kept = 1\nrank or dist.FileStore(folder + '/store').get('never')"
-    assert failure(world, code, timeout=0.5)[0].kind == "timeout"
+    assert failures(world, code, timeout=0.5)[0].kind == "timeout"
     assert world.pull("kept") == [1, 1]
 
 
 @pytest.mark.parametrize("handler", ["except Exception:", "except RuntimeError:", "except:"])
 def test_no_handler_swallows_a_mismatch(world, handler):
     code = f"try:\n    dist.all_reduce(torch.ones(rank + 1), async_op=True).wait()\n{handler}\n    pass"
-    assert failure(world, code)[0].kind == "shape_mismatch"
+    assert failures(world, code)[0].kind == "shape_mismatch"
 
 
 @pytest.mark.parametrize(
@@ -176,7 +171,7 @@ def test_no_handler_swallows_a_mismatch(world, handler):
     [("rank or dist.barrier()", "missing_rank"), ("dist.all_gather([torch.ones(1)], torch.ones(1))", "shape_mismatch")],
 )
 def test_a_broad_handler_hides_no_hang_and_no_flaw(world, call, kind):
-    assert failure(world, f"try:\n    {call}\nexcept Exception:\n    pass")[0].kind == kind
+    assert failures(world, f"try:\n    {call}\nexcept Exception:\n    pass")[0].kind == kind
 
 
 @pytest.mark.slow
@@ -199,7 +194,7 @@ def test_a_second_world_leaves_the_first_whole_even_when_it_fails(world):
     alone = (
         "dist.destroy_process_group(); dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
     )
-    assert failure(world, f"if rank == 1:\n    {alone}; dist.barrier(dist.new_group()); typo")[0].kind == "exception"
+    assert failures(world, f"if rank == 1:\n    {alone}; dist.barrier(dist.new_group()); typo")[0].kind == "exception"
     assert world.run("dist.barrier(dist.new_group()); assert dist.get_world_size() == 2").findings == ()
 
 
@@ -233,4 +228,4 @@ gc.enable()
 
 def test_an_error_in_reading_memory_hides_no_hang(world):
     world.run("import psutil; from unittest import mock\nbroken = mock.patch('psutil.Process.memory_info', None)")
-    assert failure(world, "with broken: dist.recv(torch.ones(1), 1 - rank)")[0].kind == "deadlock"
+    assert failures(world, "with broken: dist.recv(torch.ones(1), 1 - rank)")[0].kind == "deadlock"

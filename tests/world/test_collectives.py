@@ -2,9 +2,8 @@
 
 import pytest
 import torch
+from failures import failure
 from kernels import HEALTH_CHECK
-
-import nbdist
 
 SET_UP = """
 import warnings; warnings.simplefilter("ignore", FutureWarning)
@@ -72,11 +71,10 @@ def program(call, fault="pass"):
     )
 
 
-def failure(world, code):
-    with pytest.raises(nbdist.DistributedError) as raised:
-        world.run(code)
+def refusal(world, code):
+    finding = failure(world, code)
     assert world.run(HEALTH_CHECK.partition("\n")[2]).findings == ()
-    return raised.value.report.findings[0]
+    return finding
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -84,7 +82,7 @@ def test_a_matched_call_gives_its_result(world, name):
     call, expected = OPERATIONS[name]
     if name == "gather_single" or (name == "all_to_all" and torch.__version__ < "2.13"):
         # gloo lacks these, and can say so only once the gate has agreed.
-        assert "does not support" in failure(world, program(call)).message
+        assert "does not support" in refusal(world, program(call)).message
         return
     report = world.run(program(call))
     assert report.findings == () and report.ranks[0].collectives >= 1
@@ -97,13 +95,13 @@ def test_a_matched_call_gives_its_result(world, name):
 )
 def test_a_mismatched_call_blames_the_minority(world, name, fault):
     change, kind, _ = FAULTS[fault]
-    finding = failure(world, program(OPERATIONS[name][0], change))
+    finding = refusal(world, program(OPERATIONS[name][0], change))
     assert (finding.kind, finding.ranks) == (kind, (2,))
     assert (finding.calls[0].op, finding.calls[0].line, finding.calls[0].group) == (name, 5, (0, 1, 2))
 
 
 def test_no_data_moves_in_a_refused_call(world):
-    failure(world, "x = torch.full((1, 2 if rank else 1, 5), float(rank)); dist.broadcast(x, 1)")
+    refusal(world, "x = torch.full((1, 2 if rank else 1, 5), float(rank)); dist.broadcast(x, 1)")
     assert world.pull("x.max().item()") == [0, 1, 2]
 
 
@@ -150,7 +148,7 @@ def test_no_data_moves_in_a_refused_call(world):
     ],
 )
 def test_each_rule_has_its_own_words(world, code, kind, ranks, text):
-    finding = failure(world, code)
+    finding = refusal(world, code)
     assert (finding.kind, finding.ranks) == (kind, ranks) and text in finding.message
 
 
@@ -182,5 +180,5 @@ def test_legal_oddities_pass(world, code):
 
 def test_a_call_that_fails_in_the_backend_on_one_rank_frees_the_others(world):
     code = "x = torch.ones(2, 3); dist.all_gather([torch.ones((3, 2) if rank == 1 else (2, 3)) for _ in range(3)], x)"
-    finding = failure(world, code)
+    finding = refusal(world, code)
     assert (finding.kind, finding.ranks) == ("exception", (1,))

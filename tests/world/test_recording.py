@@ -26,7 +26,10 @@ new_group_members_only rank0_forward_buffers rank0_hidden_barrier rank0_save_sha
 skip_nan_batch skip_then_validate uneven_iterable_dataset
 """
 OTHER_FAULTS = "exception_on_one_rank ragged_gather_eval metric_key_order"
-LEGAL = "any_source_and_ring ddp_join_uneven uneven_all_to_all"
+LEGAL = """
+any_source_and_ring caught_group_timeout collective_queued_in_a_pool ddp_join_uneven timeout_raised_later
+uneven_all_to_all
+"""
 LOOP = "import time\nwhile True:\n    dist.all_reduce(torch.ones(1))\n    time.sleep(0.001)\n"
 slow = pytest.mark.slow
 

@@ -6,6 +6,7 @@ import threading
 import fake_nccl
 import pytest
 import test_whole_steps as whole_steps
+from failures import failures
 
 import nbdist
 
@@ -67,12 +68,6 @@ def world(shared, tmp_path):
     assert shared.pull("[nccl.violations.pop() for _ in list(nccl.violations)]") == [[]] * 3
 
 
-def failure(world, code):
-    with pytest.raises(nbdist.DistributedError) as raised:
-        world.run(code)
-    return [each for each in raised.value.report.findings if each.kind != "divergent_path"]
-
-
 def stopped(world, code):
     """Presses the stop button once a rank has called `signal`."""
     os.mkfifo(world.flag)
@@ -109,7 +104,7 @@ time.sleep(60)
 
 
 def test_every_member_aborts_and_frees_memory_before_the_twin_is_made_and_the_value_is_named(world):
-    first, warning = failure(world, UNANSWERED)
+    first, warning = failures(world, UNANSWERED)
     assert (first.kind, warning.kind, warning.ranks) == ("missing_rank", "aborted_call", (0,))
     assert "line 3 was aborted, so `x` may hold anything" in warning.message
     assert world.pull("nccl.events[:3]") == [["abort", "empty_cache", "create"]] * 3
@@ -118,14 +113,14 @@ def test_every_member_aborts_and_frees_memory_before_the_twin_is_made_and_the_va
 @slow
 def test_spoiled_groups_are_aborted_together_and_others_are_left_alone(world):
     world.run("groups = [dist.new_group() for _ in range(3)]\nfor each in groups: total(each)")
-    failure(world, "for each in groups[:2] * (rank == 0): dist.all_reduce(torch.ones(1), group=each, async_op=True)")
+    failures(world, "for each in groups[:2] * (rank == 0): dist.all_reduce(torch.ones(1), group=each, async_op=True)")
     assert (aborts(world), world.pull("nccl.abort_batches[-1]")) == ([1] * 3, [2] * 3)
     assert passes(world, "assert [total(each) for each in groups] == [3] * 3")
 
 
 def test_a_skipped_ddp_step_needs_no_abort(world):
     world.run("net = DistributedDataParallel(torch.nn.Linear(2, 1))")
-    assert [each.kind for each in failure(world, "rank == 1 or net(torch.ones(2)).backward()")][:1] == ["missing_rank"]
+    assert [each.kind for each in failures(world, "rank == 1 or net(torch.ones(2)).backward()")][:1] == ["missing_rank"]
     assert aborts(world) == [0] * 3
     assert passes(
         world, "net.zero_grad(); net(torch.ones(2) * rank).backward(); assert net.module.weight.grad[0, 0] == 1"
@@ -153,7 +148,7 @@ with nccl.queued():
     {step}
 nccl.synchronize()
 """
-    findings = failure(world, code)
+    findings = failures(world, code)
     assert [(each.kind, each.ranks) for each in findings] == [("exception", (2,)), ("aborted_call", (0, 1))]
     assert world.pull("weight.item(), weight.grad.item()") == [(0, 77), (0, 77), (0, 1)]
     assert world.pull("nccl.events[:3]") == [["abort", "empty_cache", "create"]] * 3
@@ -171,7 +166,7 @@ with nccl.queued():
     dist.all_reduce(torch.ones(1))
 nccl.synchronize()
 """
-        assert failure(world, code)[0].kind == "crash"
+        assert failures(world, code)[0].kind == "crash"
         assert world.pull("kept, 'abort' in nccl.events") == [(0, True), (1, True), None]
 
 
@@ -202,7 +197,7 @@ def test_an_unanswered_first_use_never_reaches_the_backend(world):
     if world.name == "nccl":
         world.run("fresh = dist.new_group()")
         for call in ("dist.all_reduce(x, group=fresh, async_op=True)", "dist.irecv(x, 1, fresh)"):
-            assert failure(world, f"x = torch.ones(1)\nif rank == 0:\n    {call}")[0].kind == "missing_rank"
+            assert failures(world, f"x = torch.ones(1)\nif rank == 0:\n    {call}")[0].kind == "missing_rank"
     assert world.pull("nccl.launched, nccl.events") == [([], [])] * 3
 
 
@@ -225,7 +220,7 @@ work = dist.all_reduce(torch.full((2 if rank else 1,), 100.0), async_op=True)
 signal()
 work.wait()
 """
-    assert failure(world, code)[0].kind == "shape_mismatch"
+    assert failures(world, code)[0].kind == "shape_mismatch"
     assert world.pull("len(nccl.launched)") == [1, 0, 0]
 
 
@@ -238,7 +233,7 @@ if rank == 0:
 
 @slow
 def test_a_launch_that_blocks_is_diagnosed(world):
-    first = failure(world, BLOCKED_LAUNCH + "else:\n    dist.barrier()")[0]
+    first = failures(world, BLOCKED_LAUNCH + "else:\n    dist.barrier()")[0]
     assert (first.kind, first.calls[0].op) == ("deadlock", "all_to_all_single")
     assert aborts(world) == [1] * 3
 
@@ -255,7 +250,7 @@ def test_a_launch_that_blocks_is_stopped(world):
 
 def test_a_batched_chain_passes_on_a_new_group_and_on_its_twin(world):
     assert passes(world, "fresh = dist.new_group(); chain(fresh)")
-    failure(world, "rank or dist.all_reduce(torch.ones(1), group=fresh, async_op=True)")
+    failures(world, "rank or dist.all_reduce(torch.ones(1), group=fresh, async_op=True)")
     assert passes(world, "chain(fresh); ring(fresh)")
 
 
@@ -272,7 +267,7 @@ assert total(fresh) == 3
 def test_a_first_batch_without_every_member_says_why_it_waits(world):
     code = "fresh = dist.new_group()\nrank == 2 or batch(([dist.isend, dist.irecv][rank], torch.ones(1), 1 - rank), group=fresh)"  # noqa: E501
     if world.name == "nccl":
-        first = failure(world, code)[0]
+        first = failures(world, code)[0]
         assert (first.kind, first.ranks) == ("missing_rank", (2,)) and "first batch" in first.hint
     else:
         assert passes(world, code)
@@ -293,7 +288,7 @@ step()
 before = step()
 total(stages)
 """)
-    failure(world, "rank or dist.all_reduce(torch.ones(1), group=stages, async_op=True).wait()")
+    failures(world, "rank or dist.all_reduce(torch.ones(1), group=stages, async_op=True).wait()")
     assert aborts(world) == [1] * 3
     assert passes(world, "assert step() == before")
 
@@ -301,22 +296,22 @@ total(stages)
 @slow
 def test_a_send_that_no_longer_blocked_does_not_block_on_the_twin(world):
     world.run("x = torch.ones(1); rank == 2 or [dist.send, dist.recv][rank](x, 1 - rank)")
-    failure(world, UNANSWERED)
+    failures(world, UNANSWERED)
     assert passes(world, "rank or (dist.isend(x, 1), signal())\nrank == 1 and (await_signal(), dist.recv(x, 0))")
 
 
 def test_an_unanswered_receive_is_seen_although_wait_does_not_block(world):
     world.run("ring(); x = torch.ones(1); rank == 2 or [dist.send, dist.recv][rank](x, 1 - rank)")
     code = "if rank == 1:\n    with nccl.queued():\n        dist.irecv(x, 0).wait()\n    nccl.synchronize()"
-    assert failure(world, code)[0].kind == "missing_rank"
+    assert failures(world, code)[0].kind == "missing_rank"
     assert passes(world, "ring()")
 
 
 def test_a_batch_is_checked_as_a_whole(world):
     world.run("ring()")
-    assert failure(world, "rank or ring()")[0].kind == "missing_rank"
+    assert failures(world, "rank or ring()")[0].kind == "missing_rank"
     wrong = "rank == 2 or batch(([dist.isend, dist.irecv][rank], torch.ones(rank + 1), 1 - rank))"
-    assert failure(world, wrong)[0].kind == "shape_mismatch"
+    assert failures(world, wrong)[0].kind == "shape_mismatch"
     assert passes(world, "ring()")
 
 
@@ -325,7 +320,7 @@ BATCHED_TO_PLAIN = "x = torch.ones(1)\nrank or batch((dist.isend, x, 1))\nrank =
 
 def test_a_batched_send_to_a_plain_receive_is_named_only_where_it_would_hang(world):
     if world.name == "nccl":
-        first = failure(world, BATCHED_TO_PLAIN)[0]
+        first = failures(world, BATCHED_TO_PLAIN)[0]
         assert (first.kind, first.ranks) == ("argument_mismatch", (0, 1)) and "batch_isend_irecv" in first.hint
     else:
         assert passes(world, BATCHED_TO_PLAIN)
@@ -334,7 +329,7 @@ def test_a_batched_send_to_a_plain_receive_is_named_only_where_it_would_hang(wor
 @slow
 def test_the_lazy_backend_keeps_batches_apart_though_it_is_bound():
     with start("nccl-lazy") as world:
-        assert failure(world, BATCHED_TO_PLAIN)[0].kind == "argument_mismatch"
+        assert failures(world, BATCHED_TO_PLAIN)[0].kind == "argument_mismatch"
         assert passes(world, "chain(dist.new_group()); assert not nccl.violations")
 
 
@@ -344,7 +339,7 @@ def test_receives_that_each_stand_before_the_other_s_send_are_a_deadlock(world):
     world.run(f"x = torch.ones(1)\n{both_ways}")
     crossed = "if rank < 2:\n    for work in [dist.{}(x + 0, 1 - rank), dist.{}(x + 0, 1 - rank)]: work.wait()"
     assert passes(world, crossed.format("isend", "irecv"))  # small sends are buffered
-    first = failure(world, crossed.format("irecv", "isend"))[0]
+    first = failures(world, crossed.format("irecv", "isend"))[0]
     assert (first.kind, first.ranks) == ("deadlock", (0, 1)) and "run in order" in first.hint
 
 
@@ -368,9 +363,9 @@ assert (x, y) == (1, 6)
 
 @slow
 def test_coalescing_works_on_a_twin_and_after_an_exception_inside(world):
-    failure(world, UNANSWERED)
+    failures(world, UNANSWERED)
     assert passes(world, COALESCED.format("pass"))
-    assert failure(world, COALESCED.format("1 / rank"))[0].kind == "exception"
+    assert failures(world, COALESCED.format("1 / rank"))[0].kind == "exception"
     assert passes(world, COALESCED.format("pass"))
 
 
@@ -385,9 +380,9 @@ time.sleep(0.8)
 work.wait()
 """
     assert passes(world, late)
-    failure(world, "rank or dist.all_reduce(torch.ones(1), group=brief, async_op=True)")
+    failures(world, "rank or dist.all_reduce(torch.ones(1), group=brief, async_op=True)")
     assert passes(world, late)
-    assert failure(world, "time.sleep(60 * (rank == 1)); total(brief)")[0].kind == "timeout"
+    assert failures(world, "time.sleep(60 * (rank == 1)); total(brief)")[0].kind == "timeout"
 
 
 SPLIT = """
@@ -404,8 +399,8 @@ def test_device_id_binds_the_ready_group_and_it_can_be_split(name):
     with start(name) as world:
         assert passes(world, "dist.init_process_group('nccl', device_id=torch.device('cpu', 0))\n" + SPLIT)
         assert passes(world, BATCHED_TO_PLAIN)
-        assert failure(world, f"if rank == 0:\n    exec({SPLIT!r})")[0].kind == "missing_rank"
-        failure(world, UNANSWERED)
+        assert failures(world, f"if rank == 0:\n    exec({SPLIT!r})")[0].kind == "missing_rank"
+        failures(world, UNANSWERED)
         assert passes(world, SPLIT + "pair = dist.new_group([0, 2]); assert rank == 1 or total(pair) == 2")
         assert world.pull("nccl.violations") == [[]] * 3
 
@@ -426,7 +421,7 @@ assert x == 9
     with start(name) as world:
         assert passes(world, code)
         assert passes(world, "if rank == 1:\n    with nccl.Graph():\n        dist.all_reduce(x)")
-        failure(world, "typo")
+        failures(world, "typo")
         assert aborts(world) == [0] * 3
 
 
@@ -441,6 +436,6 @@ def on_another_thread(backward):
 if rank == 0:
     on_another_thread((x * 2).sum().backward)
 """
-    first = failure(world, code)[0]
+    first = failures(world, code)[0]
     assert (first.kind, first.ranks) == ("missing_rank", (1, 2)), first
     assert first.calls[0].line == 7

@@ -54,6 +54,8 @@ def _cause(report: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Check:
+    """One thing that the doctor tries."""
+
     name: str
     run: Callable[[Notebook], str]
     needs_gpu: bool = False

@@ -30,6 +30,8 @@ class Certainty(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Account:
+    """What one kind of source says of a job."""
+
     source: str  # "the log", "the dumps"
     certainty: Certainty
     findings: tuple[Finding, ...]  # the root cause first

@@ -114,7 +114,7 @@ def _is_unbroken(frame: FrameType) -> bool:
 
 
 class TooSlow(BaseException):
-    pass
+    """A block has run past its `time_limit`."""
 
 
 @contextlib.contextmanager

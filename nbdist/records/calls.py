@@ -20,6 +20,8 @@ def as_transferred(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
 
 @dataclass(frozen=True)
 class Call:
+    """One rank's collective, send or receive."""
+
     rank: int
     op: str  # the torch.distributed name
     group: tuple[int, ...]

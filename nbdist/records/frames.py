@@ -12,6 +12,8 @@ _LOST_CONNECTION = re.compile(
 
 @dataclass(frozen=True)
 class Frame:
+    """One place in a stack."""
+
     file: str  # a path, or a cell's label such as "Cell In[2]"
     line: int
     function: str
@@ -25,12 +27,16 @@ Stack = tuple[Frame, ...]  # outermost first
 
 @dataclass(frozen=True)
 class ThreadStack:
+    """The stack of a thread other than the cell's."""
+
     name: str
     frames: Stack
 
 
 @dataclass(frozen=True)
 class Raised:
+    """An exception, with those that are linked to it."""
+
     type: str
     message: str
     frames: Stack = ()

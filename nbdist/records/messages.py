@@ -54,6 +54,8 @@ class Descriptors:
 
 @dataclass(frozen=True)
 class Checks:
+    """What is checked while the user's code runs."""
+
     collectives: bool = True
     finite: bool = False
     branches: bool = True
@@ -72,6 +74,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Poll:
+    """Asks for a rank's status, which comes as Polled."""
+
     job: int
     deep: bool = False  # with library frames and other threads
 
@@ -104,7 +108,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Shutdown:
-    pass
+    """Tells a rank to run its exit handlers and end."""
 
 
 # Either way
@@ -124,6 +128,8 @@ class Relay:
 
 @dataclass(frozen=True)
 class Ready:
+    """A rank has joined its world, or says why it could not."""
+
     pid: int
     host: str
     notices: tuple[str, ...] = ()
@@ -132,12 +138,16 @@ class Ready:
 
 @dataclass(frozen=True)
 class Printed:
+    """Text that a rank wrote."""
+
     stream: str  # stdout or stderr
     text: str
 
 
 @dataclass(frozen=True)
 class Displayed:
+    """A rank's rich output."""
+
     data: dict[str, Any]
     metadata: dict[str, Any]
     display_id: str | None = None
@@ -146,6 +156,8 @@ class Displayed:
 
 @dataclass(frozen=True)
 class Cleared:
+    """A rank called `clear_output`."""
+
     wait: bool
 
 
@@ -168,6 +180,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Polled:
+    """A rank's status."""
+
     job: int
     status: Status
     asked: bool = True  # False: sent at once because a call was refused
@@ -197,6 +211,8 @@ class Done(Generic[Reply]):
 
 @dataclass(frozen=True)
 class Exited:
+    """A rank's process has ended, or can no longer be reached."""
+
     reason: str  # "was killed by SIGSEGV"
     dump: str = ""  # faulthandler's text
     signal: str = ""  # the name of the one that ended it

@@ -29,6 +29,8 @@ class Wiring:
 
 @dataclass(frozen=True)
 class Wired:
+    """A router has made its links, or says why it could not."""
+
     problem: str = ""
 
 

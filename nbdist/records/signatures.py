@@ -11,6 +11,8 @@ from nbdist.records.calls import Shape, as_transferred
 
 @dataclass(frozen=True)
 class Arguments:
+    """What a call's rule depends on."""
+
     primitive: str
     parts: str = ""  # how `other_shapes` holds a part per member: "list", "uneven", "stacked" or "exchange"
     shapes: tuple[Shape, ...] = ()
@@ -27,6 +29,8 @@ class Arguments:
 
 @dataclass(frozen=True)
 class Signature:
+    """A call's arguments, with the numbers that members compare."""
+
     arguments: Arguments
     digest: int
     balance: int = 0

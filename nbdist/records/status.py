@@ -16,6 +16,8 @@ Absence = Literal["finished", "idle", "dead"]
 
 @dataclass(frozen=True)
 class Status:
+    """A rank's answer to a poll."""
+
     rank: int
     running: bool = True  # the cell's own thread is neither finished nor blocked at the gate
     background: bool = False  # another thread may yet issue a collective
@@ -30,6 +32,8 @@ class Status:
 
 @dataclass(frozen=True)
 class LiveRank:
+    """One row of the dashboard."""
+
     rank: int
     state: str  # running, waiting, debugging, raised, done, released, interrupted, dead or idle
     seconds: float = 0.0  # in this state

@@ -84,6 +84,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class LayerError:
+    """How far one layer is from the reference's."""
+
     name: str
     stage: str  # start, output, gradient or update; or final weight, final gradient or final value
     error: float

@@ -17,6 +17,8 @@ KEY_BYTES = 32
 
 @dataclass(frozen=True)
 class Invitation:
+    """The contents of a connection file."""
+
     address: str
     port: int
     key: bytes = field(repr=False)

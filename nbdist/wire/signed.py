@@ -31,6 +31,8 @@ class Silent(EOFError):
 
 
 class SignedChannel(Channel):
+    """A channel to a peer that has proved the shared key."""
+
     def __init__(self, connection: socket.socket, key: bytes, *, accepting: bool, patience: float) -> None:
         """Raises EOFError, with the socket closed, unless the other end proves that it has `key`."""
         super().__init__(connection)

@@ -21,6 +21,8 @@ _numbers = itertools.count(1)
 
 @dataclass(frozen=True)
 class Prepared:
+    """A cell that is ready to send, with the names that it uses."""
+
     cell: Cell
     usage: names.Usage
 

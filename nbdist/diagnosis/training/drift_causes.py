@@ -21,6 +21,8 @@ _ONE_SIDED = "Look for a write to the weights that only some ranks make, or that
 
 @dataclass(frozen=True)
 class Cause:
+    """Why replicas differ, and what to do."""
+
     reason: str
     hint: str
     may_be_local_sgd: bool = False  # right, if the weights are averaged now and then

@@ -16,6 +16,8 @@ _GATHER = "`torch.distributed.nn.functional.all_gather`"
 
 @dataclass(frozen=True)
 class Pattern:
+    """A telling way in which two runs differ."""
+
     seen: str
     hint: str
     is_data: bool = False  # the runs were given different work, so the model is not to blame

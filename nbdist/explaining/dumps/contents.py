@@ -24,6 +24,8 @@ class Damaged(ValueError):
 
 
 class Entry(NamedTuple):
+    """One call in a dump."""
+
     position: int  # in its dump
     group: str
     group_id: str  # the rank's own number for the group, under which its counts are kept
@@ -43,6 +45,8 @@ class Entry(NamedTuple):
 
 
 class Dump(NamedTuple):
+    """What is kept of one rank's dump."""
+
     entries: tuple[Entry, ...]  # oldest first
     groups: dict[str, tuple[str, str]]  # by name: description, and members as written
     counts: dict[str, tuple[int, int]]  # by group id: the last call enqueued, and the last completed

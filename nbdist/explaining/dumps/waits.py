@@ -30,6 +30,8 @@ class Meeting:
 
 @dataclass(frozen=True)
 class Waits:
+    """Who waits for whom, as the dumps show it."""
+
     oldest: dict[int, Entry]
     meetings: list[Meeting]
     idle: set[int]  # awaited, with no call open

@@ -26,6 +26,8 @@ _LEAST_SECONDS, _SECONDS_PER_BYTE = 2.0, 1e-6
 
 
 class Refusal(NamedTuple):
+    """Why a file cannot be read as a dump."""
+
     why: str
 
 

@@ -28,6 +28,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
+    """A process group, as a log names it."""
+
     name: str = ""
     description: str = ""
     is_unique: bool = False  # before torch 2.4 a name is a count on each rank, which different groups share
@@ -35,6 +37,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Speaker:
+    """The rank that printed a message."""
+
     rank: int | None = None
     member: int | None = None
     group: Group = Group()
@@ -70,6 +74,8 @@ class Counts:
 
 @dataclass(frozen=True)
 class Absence:
+    """Ranks that a message names as not having come."""
+
     place: Place
     speaker: Speaker
     members: tuple[int, ...]
@@ -90,6 +96,8 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class Disagreement:
+    """A message that says that calls differ."""
+
     place: Place
     speaker: Speaker
     own: Fingerprint
@@ -122,6 +130,8 @@ Role = Literal["own", "effect", "garbage", "ignored"]
 
 @dataclass(frozen=True)
 class Traceback:
+    """An exception that a log shows."""
+
     place: Place  # of its last line
     rank: int | None
     error: Raised
@@ -130,6 +140,8 @@ class Traceback:
 
 @dataclass(frozen=True)
 class Exit:
+    """The end of a process, as its launcher reports it."""
+
     place: Place
     code: int  # negative for a signal
     rank: int | None = None
@@ -140,6 +152,8 @@ class Exit:
 
 @dataclass(frozen=True)
 class Bar:
+    """Where a progress bar stood."""
+
     place: Place
     label: str
     step: int

@@ -26,6 +26,8 @@ _WHOLE_LOG = f"Explain the whole of the job's stderr, from every node. {RECORD_O
 
 @dataclass(frozen=True)
 class Faults:
+    """The ranks' own failures in a log."""
+
     raised: tuple[Traceback, ...]  # by ranks on their own account
     died: tuple[Exit, ...]
     raised_later: tuple[Traceback, ...]

@@ -37,6 +37,8 @@ _NEW_MESSAGE = re.compile(
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a log."""
+
     text: str  # with single spaces, and none at its ends
     start: int  # in the passage's `flat`
     label: str  # the launcher's prefix, which tells interleaved processes apart

@@ -36,6 +36,8 @@ Handler = Callable[["Scanner", Match], None]
 
 @dataclass(frozen=True)
 class Message:
+    """A kind of message, and how to read it."""
+
     keyword: bytes  # letters that every instance holds; empty where it only adds to another message
     pattern: re.Pattern[str]
     handler: Handler

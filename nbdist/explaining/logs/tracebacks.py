@@ -64,6 +64,8 @@ class _Piece:
 
 
 class TracebackReader:
+    """Puts Python tracebacks together from a log's lines."""
+
     def __init__(self, facts: Facts, file: int, rank: int | None) -> None:
         self._facts, self._file, self._file_rank = facts, file, rank
 

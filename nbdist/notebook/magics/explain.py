@@ -20,6 +20,8 @@ _MODEL = re.compile(r"(?:^|\s)--model(?:=|\s+|$)")
 
 @magics_class
 class ExplainMagics(Magics):
+    """Explaining a job from its files."""
+
     @line_cell_magic
     @briefly
     def dist_explain(self, line: str, cell: str | None = None) -> None:

@@ -15,6 +15,8 @@ _ROWS = 12
 
 @magics_class
 class ResourceMagics(Magics):
+    """Where time and memory go."""
+
     @line_magic
     @briefly
     def dist_profile(self, line: str) -> None:

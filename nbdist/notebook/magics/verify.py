@@ -22,6 +22,8 @@ _NAME = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|[^\s,])+")
 
 @magics_class
 class VerifyMagics(Magics):
+    """Checking several ranks against one."""
+
     @cell_magic
     @briefly
     def dist_verify(self, line: str, cell: str) -> None:

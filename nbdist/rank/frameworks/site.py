@@ -9,6 +9,8 @@ from types import CodeType, FrameType
 
 @dataclass(eq=False, slots=True)
 class Site:
+    """Where a call comes from, and what it means."""
+
     lines: tuple[tuple[str, int], ...] = ()  # the user's frames, innermost first
     api: str = ""  # the outermost torch.distributed function; none for a call from C++
     origin: str = ""

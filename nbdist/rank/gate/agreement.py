@@ -33,6 +33,8 @@ _LAST_NEWS = max(News)
 
 
 class Transport(Protocol):
+    """How a gate's posts travel, and how it sleeps until one comes."""
+
     backlogged: bool
     longest_sleep: float
 

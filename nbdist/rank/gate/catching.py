@@ -18,6 +18,8 @@ _EXPECTING = ("raises", "assertRaises", "assertRaisesRegex")
 
 
 class Catch(enum.IntEnum):
+    """How the code around a call would catch its error."""
+
     NONE = 0
     BROAD = 1  # catches everything, and so says nothing of what it expects
     NARROW = 2  # names the backend's own kind of error, or is a test that expects one

@@ -24,6 +24,8 @@ _SMALL_GROUP = 512  # its list of members fits any socket that has room
 
 
 class RoutedMailbox(Mailbox):
+    """The `Transport` of a rank in a world of several nodes."""
+
     def __init__(
         self, rank: int, neighbours: Sequence[int], descriptor: int, relay: Callable[[Relay], None], route: Route
     ) -> None:

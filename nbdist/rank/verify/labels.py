@@ -16,6 +16,8 @@ from nbdist.rank.verify import models
 
 @dataclass(eq=False)
 class Label:
+    """What a module or parameter is called in both runs."""
+
     text: str = ""  # empty while nothing names it
     named: bool = False  # within a value that the user asked to compare
 

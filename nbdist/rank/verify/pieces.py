@@ -38,6 +38,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Piece:
+    """One rank's part of a value."""
+
     place: Place
     data: torch.Tensor | None  # None stands for zeros, as of a gradient that was never computed
 

@@ -30,6 +30,8 @@ _OPERANDS = dict.fromkeys(_SUMS, (0, 1)) | dict.fromkeys(("add", "add_", "sub", 
 
 
 class OtherRounding(TorchDispatchMode):
+    """Makes a run round differently, to measure how much that matters."""
+
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed

@@ -55,6 +55,8 @@ SampleKey = tuple[str, Stage, int, bool]  # the name, the stage, the step, and w
 
 @dataclass
 class Run:
+    """What is kept of one run for the comparison."""
+
     values: dict[str, Stored | Plain] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     samples: dict[SampleKey, Sample] = field(default_factory=dict)

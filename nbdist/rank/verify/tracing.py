@@ -34,6 +34,8 @@ _Owner = tuple[Label, str]  # a module and `.attribute`, or a loose tensor and n
 
 
 class Tracer:
+    """Follows a run's modules and optimizers."""
+
     def __init__(self, device: torch.device) -> None:
         self.run, self.labels = Run(), Labels()
         self._device, self._thread = device, threading.get_ident()

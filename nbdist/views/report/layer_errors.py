@@ -16,6 +16,8 @@ _LEAST_SLOTS = 4  # the room for a stage's name
 
 @dataclass(frozen=True)
 class Point:
+    """One layer's error in the plot."""
+
     x: float
     y: float
     differs: bool
@@ -36,6 +38,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Plot:
+    """The errors by layer, laid out."""
+
     title: str
     panels: tuple[Panel, ...]
     ticks: tuple[tuple[float, str], ...]  # the height of each, and its label

@@ -15,6 +15,8 @@ _MOST_LANES = 8
 
 @dataclass(frozen=True)
 class TimelineCell:
+    """One rank's call in one column."""
+
     op: str
     shape: str
     line: int
@@ -26,6 +28,8 @@ _ABSENT = TimelineCell("", "", 0, "")  # a member did not make the call that its
 
 @dataclass(frozen=True)
 class Column:
+    """Calls that belong together."""
+
     label: str
     seconds: float  # since the cell began
     parted: bool  # the first in which the ranks were out of step
@@ -35,6 +39,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Lane:
+    """One row of the timeline."""
+
     ranks: str
     steps: tuple[TimelineCell | None, ...]
     end: str
@@ -43,6 +49,8 @@ class Lane:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The ranks' last calls, lined up."""
+
     columns: tuple[Column, ...]
     lanes: tuple[Lane, ...]
     more_lanes: int

@@ -15,6 +15,8 @@ _NOT_WAITING = {"ok": "finished the cell", "idle": "not in the cell", "dead": "d
 
 @dataclass(frozen=True)
 class Box:
+    """A node of the wait graph."""
+
     x: int
     name: str
     doing: str
@@ -23,6 +25,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Picture:
+    """The wait graph, laid out."""
+
     view_box: tuple[int, int, int, int]
     boxes: tuple[Box, ...]
     arrows: tuple[str, ...]  # SVG paths, each with its head

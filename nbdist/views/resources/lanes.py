@@ -19,6 +19,8 @@ _MOST_DRAWN = 2400  # spans, and as many calls: a notebook saves each one
 
 
 class Block(NamedTuple):
+    """A stretch of one rank's time."""
+
     left: float  # per cent of the timeline
     width: float
     activity: int
@@ -26,6 +28,8 @@ class Block(NamedTuple):
 
 
 class Lane(NamedTuple):
+    """One row of the profile's timeline."""
+
     rank: int
     blocks: list[Block]
     calls: str  # an SVG path with a stroke for each

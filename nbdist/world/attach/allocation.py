@@ -19,6 +19,8 @@ _LAUNCHERS = (
 
 @dataclass(frozen=True)
 class Allocation:
+    """The place that a launcher has given a process."""
+
     rank: int
     world_size: int
     local_rank: int | None  # None: the launcher does not say

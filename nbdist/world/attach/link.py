@@ -59,15 +59,15 @@ class Assignment:
 
 
 class Heartbeat:
-    pass
+    """An agent's sign of life."""
 
 
 class Kill:
-    pass
+    """Tells an agent to end its rank."""
 
 
 class RequestDump:
-    pass
+    """Asks an agent for its rank's stack."""
 
 
 class RemoteRank:

@@ -23,11 +23,15 @@ _MOST_AT_THE_DOOR = 64  # more wait in the listener's queue
 
 @dataclass(frozen=True)
 class Arrival:
+    """An agent that has proved the key."""
+
     link: RemoteRank
     application: Application | str  # or why it cannot join
 
 
 class Listener:
+    """The kernel's port, open while it waits for agents."""
+
     def __init__(self, host: str | None) -> None:
         address, port = _split(host or "")
         try:

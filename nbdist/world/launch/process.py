@@ -59,6 +59,8 @@ class Link(Protocol):
 
 
 class RankProcess:
+    """A `Link` to a child of this process."""
+
     def __init__(self, setup: Setup, mailbox: int, store: int | None, namespace: dict[str, Any] | None) -> None:
         """Forks with `namespace`, or without one spawns. Says nothing until `listen`."""
         self.rank = setup.rank

@@ -26,6 +26,7 @@ from nbdist.rank.recorder.ledger import Ledger
 from nbdist.rank.resources.sampler import Sampler
 from nbdist.rank.status import Observer
 from nbdist.rank.steps import StepKeeper
+from nbdist.rank.training import hooks
 from nbdist.rank.training.watch import TrainingWatch
 from nbdist.records import messages
 from nbdist.records.calls import Expire, GoAhead
@@ -63,7 +64,7 @@ class Rank:
         self.sampler = Sampler(self.gate, self.ledger)
         self.observer = Observer(setup.rank, self.gate, self.ledger)
         self.steps = StepKeeper(self.ledger)
-        self.training = TrainingWatch(self)
+        self.training = TrainingWatch(self, hooks.install)
         self.interrupts = Interrupts(self.gate, self.steps, self._free_from_backend)
         self.steps.install(self.interrupts.end_hold)
         self.output = Output(files.stdout, files.stderr, self._print)

@@ -8,9 +8,9 @@ from typing import Any
 from nbdist.records.output import OpenBar
 from nbdist.records.status import Live, LiveRank
 from nbdist.records.words import byte_size, duration, grouped, name_ranks, rank_ranges
+from nbdist.views.escaping import printable
 from nbdist.views.marks import uncoloured
-from nbdist.views.report.tables import short_path
-from nbdist.views.report.text import printable
+from nbdist.views.tables import short_path
 
 _MOST_APART = 16  # with more ranks than this, those that do the same thing share a row
 _MOST_ROWS = 32

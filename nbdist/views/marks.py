@@ -10,7 +10,7 @@ from collections.abc import Collection
 from nbdist.records.calls import Shape
 from nbdist.records.outcome import Finding
 from nbdist.records.words import shapes_text
-from nbdist.views.report.tables import Table
+from nbdist.views.tables import Table
 
 # Plain and marked text by turns, starting with plain: ("[1, ", "2", ", 5]").
 Pieces = tuple[str, ...]

@@ -11,8 +11,8 @@ import jinja2
 from markupsafe import Markup
 
 from nbdist.records import words
-from nbdist.views.report import tables
-from nbdist.views.report.text import printable
+from nbdist.views import tables
+from nbdist.views.escaping import printable
 
 STATIC = Path(__file__).parent / "static"
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -17,14 +17,12 @@ from torch.utils.data import DistributedSampler, dataloader
 from nbdist.log import logger
 from nbdist.rank import torch_private
 from nbdist.rank.imports import when_imported
-
-if TYPE_CHECKING:
-    from nbdist.rank.training.watch import TrainingWatch
+from nbdist.rank.training.watch import TrainingWatch
 
 Listener = Callable[..., Any]
 
 
-def install(watch: TrainingWatch) -> None:
+def install(watch: TrainingWatch) -> Listener:
     _watch_optimizers(watch)
     _watch_loaders(watch)
 
@@ -49,6 +47,7 @@ def install(watch: TrainingWatch) -> None:
             watch, module.FSDPParamGroup, "__init__", after=lambda _, group, *rest: watch.note_sharding(group)
         ),
     )
+    return guarded(watch, watch.note_call)
 
 
 def guarded(watch: TrainingWatch, listener: Listener) -> Listener:

@@ -9,16 +9,18 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from nbdist.log import logged
 from nbdist.rank import torch_private
 from nbdist.rank.frameworks import fsdp_names
-from nbdist.rank.recorder.ledger import NotedCall
+from nbdist.rank.gate.agreement import Gate
+from nbdist.rank.gate.intercept import Interceptor
+from nbdist.rank.recorder.ledger import Ledger, NotedCall
 from nbdist.rank.recorder.operations import Operation, tensors_in
-from nbdist.rank.training import fingerprints, hooks, optimizers, scene, works, wrappers
+from nbdist.rank.training import fingerprints, optimizers, scene, works, wrappers
 from nbdist.rank.training.loaders import Loaders
 from nbdist.rank.training.optimizers import History, Run, parameters_of
 from nbdist.rank.training.scene import Scene
@@ -26,16 +28,25 @@ from nbdist.rank.training.traffic import Traffic, carries_gradients, is_users_ow
 from nbdist.records.messages import Task
 from nbdist.records.training import IdleOptimizer, LoneOptimizer, Observation, Observed, Unawaited
 
-if TYPE_CHECKING:
-    from nbdist.rank.runtime import Rank
-
 _MOST_OPTIMIZERS = 16  # in a cell; after those only a few, since some loops build one for every task
+
+
+class Host(Protocol):
+    """What the watch uses of its rank."""
+
+    namespace: dict[str, Any]
+    gate: Gate
+    interceptor: Interceptor
+    ledger: Ledger
+
+    def send(self, message: Any) -> None: ...
 
 
 class TrainingWatch:
     """One for each rank. It issues no collective, and a fault in it costs a check and never the cell."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Host, install: Callable[[TrainingWatch], Callable[..., Any]]) -> None:
+        """`install` attaches the watch to torch, on first use, and returns what the gate is to call."""
         self.active = False
         self._rank = rank
         self._outbox: deque[Observation] = deque()
@@ -43,18 +54,17 @@ class TrainingWatch:
         self._serials = itertools.count()
         self._wrappers = wrappers.Wrappers()
         self.loaders = Loaders(self._outbox.append, self._look)
-        self._installed = False
+        self._install = install
+        self._onlooker: Callable[..., Any] | None = None
         self._reset(0, 0)
         os.register_at_fork(after_in_child=functools.partial(setattr, self, "active", False))
 
     def begin(self, task: Task) -> None:
         if not (task.cell and task.checks and task.checks.collectives and task.checks.training):
             return
-        if not self._installed:
-            self._installed = True
-            hooks.install(self)
+        self._onlooker = self._onlooker or self._install(self)
         self._reset(task.job, task.cell)
-        self._rank.interceptor.onlooker = hooks.guarded(self, self._note_call)
+        self._rank.interceptor.onlooker = self._onlooker
         self.active = True
 
     def end(self, finished: bool) -> None:
@@ -110,7 +120,7 @@ class TrainingWatch:
 
     # Collectives
 
-    def _note_call(self, operation: Operation, entry: NotedCall, args: Sequence[Any]) -> Callable[[Any], Any] | None:
+    def note_call(self, operation: Operation, entry: NotedCall, args: Sequence[Any]) -> Callable[[Any], Any] | None:
         primitive = operation.primitive
         position = operation.other if primitive.startswith("reduce_scatter") else operation.own
         tensor = None if position is None else next(iter(tensors_in(args[position])), None)

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbdist.views import markup
-from nbdist.views.report.text import columns, printable
+from nbdist.views.escaping import printable
+from nbdist.views.report.text import columns
 
 
 @dataclass(frozen=True)

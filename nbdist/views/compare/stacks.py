@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from nbdist.records.frames import Frame, Stack, ThreadStack
 from nbdist.records.outcome import Outcome, RankOutcome
 from nbdist.records.words import grouped, listing, name_ranks, sentence
-from nbdist.views import markup
-from nbdist.views.report import tables
-from nbdist.views.report.text import printable, stack_text
+from nbdist.views import markup, tables
+from nbdist.views.escaping import printable
+from nbdist.views.report.text import stack_text
 
 MAIN_THREAD = "MainThread"
 _DEEPEST_INDENT = 12

@@ -9,8 +9,8 @@ from typing import Any
 from nbdist.records.frames import Frame, Stack, innermost_user_frame
 from nbdist.records.outcome import Outcome, RankOutcome
 from nbdist.records.words import grouped, rank_ranges
-from nbdist.views import marks, markup
-from nbdist.views.report import layer_errors, tables, text, timeline, wait_graph
+from nbdist.views import marks, markup, tables
+from nbdist.views.report import layer_errors, text, timeline, wait_graph
 
 _OUTPUT_IN_NOTEBOOK = 1200  # characters for each rank: the cell has shown the rest already
 _MOST_FRAMES = 40

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import re
 import textwrap
 from collections.abc import Sequence
 
 from nbdist.records.frames import Frame, Raised, Stack
 from nbdist.records.outcome import Finding, Outcome
 from nbdist.records.words import duration, name_ranks, sentence
-from nbdist.views.report import tables
+from nbdist.views import tables
+from nbdist.views.escaping import printable
 
 MOST_FINDINGS = 8
 MOST_ROWS = 16
 _LABELS = {"warning": "Warning: ", "info": "Note: "}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def render_text(report: Outcome) -> str:
@@ -34,11 +33,6 @@ def render_text(report: Outcome) -> str:
     if len(report.findings) > MOST_FINDINGS:
         parts.append(f"And {len(report.findings) - MOST_FINDINGS} more findings in nbdist.last_report().findings.")
     return printable("\n\n".join(filter(None, [*parts, verified, report.aftermath])))
-
-
-def printable(text: str) -> str:
-    """Terminal escapes in a message, or in a report from elsewhere, are shown and not obeyed."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text).encode(errors="backslashreplace").decode()
 
 
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nbdist.records.resources import ACTIVITIES, LineTime, Profile, thinned
 from nbdist.records.words import duration, name_ranks
 from nbdist.views import markup
-from nbdist.views.report.tables import short_path
+from nbdist.views.tables import short_path
 
 ZOOMS = (1, 4, 16, 64)
 _TICKS_IN_VIEW = 6  # at most

@@ -5,6 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Jupyter refuses root unless told, and most GPU containers have no other user.
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+# Every kernel and spawned rank would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo lab test test-slow test-oldest test-newest lint notebooks bench bench-quick
@@ -19,16 +21,16 @@ test: $(VENV)/.with-test
 	$(BIN)/pytest -m "not slow" -n 3 --dist loadfile
 
 test-slow: $(VENV)/.with-slow
-	$(BIN)/pytest -m slow -n 2 --dist loadfile
+	$(BIN)/pytest -m slow -n 3 --dist loadfile
 
 # The core tests, the doctor and the first tutorial on the packages in .ci/oldest.txt or .ci/newest.txt.
-# uv finds each Python or fetches it. It compiles no bytecode, so imports are allowed to write it.
+# uv finds each Python or fetches it.
 test-oldest: STACK_PYTHON ?= 3.12
 test-newest: STACK_PYTHON ?= 3.13
 test-oldest test-newest: test-%: $(VENV)/.with-uv
 	$(BIN)/uv venv --quiet --clear --python $(STACK_PYTHON) $(VENV)/$*
 	$(BIN)/uv pip install --quiet --python $(VENV)/$* --requirement .ci/$*.txt --editable ".[demo]"
-	env -u PYTHONDONTWRITEBYTECODE $(VENV)/$*/bin/pytest -m "not slow or core" -n 2 --dist loadfile @.ci/core-tests.txt
+	$(VENV)/$*/bin/pytest -m "not slow or core" -n 2 --dist loadfile @.ci/core-tests.txt
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .

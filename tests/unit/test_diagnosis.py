@@ -93,7 +93,7 @@ def test_a_remedy_needs_its_evidence(origin, kind, source, remedy):
 
 @pytest.mark.parametrize(
     ("lost", "seconds", "slow"),
-    [([{1: 6}, {}], 10, [(1,)]), ([{1: 1}, {}], 10, []), ([{1: 2}, {}], 3, []), ([{1: 5}, {0: 4}], 10, [])],
+    [([{1: 6}, {}], 10, [(1,)]), ([{1: 1}, {}], 10, []), ([{1: 2}, {}], 3, []), ([{1: 5}, {0: 4}], 10, [(0, 1)])],
 )
 def test_a_straggler_takes_a_large_share_of_a_long_cell(lost, seconds, slow):
     summaries = {rank: Summary(lost_to=each) for rank, each in enumerate(lost)}

@@ -78,7 +78,7 @@ def test_a_hang_under_torchrun_gets_its_cause_while_it_lasts_and_after_sigkill(n
 def test_a_fault_gets_its_cause(name, tmp_path):
     path = CASES / "faulty" / f"{name}.py"
     with Job(tmp_path, path.read_text(), int(header(path)["ranks"])).fork() as job:
-        job.explain_when(has_failed)
+        job.explain_when(lambda report: has_failed(report) and report.findings[0].calls)  # its peers have arrived
         job.kill(keepers=True)
     assert_gets_its_cause(path, nbdist.explain(job.recording))
 

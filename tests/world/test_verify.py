@@ -40,6 +40,7 @@ def failure(function, **settings):
     return raised.value.report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_parity_case(path):
     expected = header(path)
@@ -100,6 +101,7 @@ def test_values_that_differ(value, mention, blamed):
     json.dumps(report.to_dict(), allow_nan=False)
 
 
+@pytest.mark.slow
 def test_rtol_replaces_the_measured_tolerance():
     def nearly():
         return torch.full((20,), 1 + dist.get_world_size() * 1e-3)

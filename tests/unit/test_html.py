@@ -111,6 +111,12 @@ def test_timeline_marks_the_call_that_paired_wrongly_before_the_one_that_hung(re
     assert lines == [[6, 6, 6, 7], [6, 6, 6, 7], [6, 6, 7, None]]
 
 
+def test_the_report_draws_every_recent_call_on_an_axis_that_zooms(reports):
+    html = reports["skip"]._repr_html_()
+    assert (html.count('class="lanes-lane"'), html.count('type="radio"')) == (3, 4)
+    assert html.count(" 0v1") == sum(len(rank.recent) for rank in reports["skip"].ranks)
+
+
 def test_many_ranks_are_merged_into_ranges(reports):
     small = reports["mismatch"]
 

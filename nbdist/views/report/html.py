@@ -10,7 +10,7 @@ from nbdist.records.frames import Frame, Stack, innermost_user_frame
 from nbdist.records.outcome import Outcome, RankOutcome
 from nbdist.records.words import grouped, rank_ranges
 from nbdist.views import marks, markup, tables
-from nbdist.views.report import layer_errors, text, timeline, wait_graph
+from nbdist.views.report import call_lanes, layer_errors, text, timeline, wait_graph
 
 _OUTPUT_IN_NOTEBOOK = 1200  # characters for each rank: the cell has shown the rest already
 _MOST_FRAMES = 40
@@ -38,6 +38,7 @@ def _parts(report: Outcome, whole: bool) -> dict[str, Any]:
         "graph": wait_graph.picture(report.findings[0], report) if report.findings else None,
         "box_size": (wait_graph.BOX_WIDTH, wait_graph.BOX_HEIGHT),
         "timeline": timeline.timeline(report),
+        "call_lanes": call_lanes.render(report),
         "layer_plot": layer_errors.plot(report.verification),
         "places": [(_ranks(same), *place) for place, same in places],
         "outputs": [(_ranks(same), _excerpt(output, whole)) for output, same in printed.items()],

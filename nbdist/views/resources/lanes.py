@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from markupsafe import Markup
+
 from nbdist.records.resources import ACTIVITIES, LineTime, Profile, thinned
 from nbdist.records.words import duration, name_ranks
 from nbdist.views import markup
@@ -41,7 +43,6 @@ def render(profiles: Mapping[int, Profile]) -> str:
     shown = sorted(sorted(profiles, key=lambda rank: _waited(profiles[rank]))[:_MOST_LANES])
     most = _MOST_DRAWN // len(shown)
     lanes = [_lane(rank, profiles[rank], began, seconds, most) for rank in shown]
-    ticks = list(_ticks(seconds))
     notes = []
     if any(profiles[rank].is_thinned or len(profiles[rank].spans) > most for rank in shown):
         notes.append("Short stretches are merged in this picture; the tables count them all.")
@@ -49,15 +50,13 @@ def render(profiles: Mapping[int, Profile]) -> str:
         notes.append("Only the latest collectives are drawn.")
     if left_out := set(profiles) - set(shown):
         notes.append(f"Not drawn: {name_ranks(left_out)}.")
-    return markup.render(
-        "profile_lanes.html",
-        lanes=lanes,
-        ticks=ticks,
-        zooms=ZOOMS,
-        activities=ACTIVITIES,
-        notes=notes,
-        key=uuid.uuid4().hex,
-    )
+    return draw(lanes, seconds, dict(enumerate(ACTIVITIES)), notes, uuid.uuid4().hex)
+
+
+def draw(lanes: list[Lane], seconds: float, legend: Mapping[int, str], notes: list[str], key: str) -> Markup:
+    """`legend` names the blocks' activities, and `key` tells this picture's zoom buttons from another's on the page."""
+    values = {"lanes": lanes, "ticks": list(_ticks(seconds)), "zooms": ZOOMS, "legend": legend, "notes": notes}
+    return Markup(markup.render("profile_lanes.html", key=key, **values))
 
 
 def trace(profiles: Mapping[int, Profile]) -> dict[str, Any]:

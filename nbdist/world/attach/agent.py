@@ -161,7 +161,9 @@ class Agent:
         ended = isinstance(message, Exited)
         with contextlib.suppress(OSError):  # the main thread deals with a lost kernel
             self._channel.send(
-                dataclasses.replace(message, reason=self._fate, lost=True) if ended and self._fate else message
+                dataclasses.replace(message, reason=self._fate, signal="", lost=True)
+                if ended and self._fate
+                else message
             )
         if ended:
             self._buried.set()

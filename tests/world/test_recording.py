@@ -1,12 +1,15 @@
 """Jobs under `nbdist record`, hung, killed or healthy, and what `explain` then says."""
 
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch._dynamo  # DDP imports it; here that happens once, and not on every forked rank
@@ -17,6 +20,7 @@ from recorded_jobs import ENVIRONMENT, PRELUDE, Job
 import nbdist
 import nbdist.rank.recording.session
 from nbdist import cli
+from nbdist.explaining.recordings import files, reader
 
 CASES = Path(__file__).parents[1] / "cases"
 # Under plain torch these hang, or fail without naming the cause.
@@ -91,6 +95,35 @@ def test_a_legal_program_runs_as_it_would_and_is_never_accused(name, tmp_path):
         report = job.explain_when(has_failed)
         assert set(job.wait()) == {0}, job.log.read_text()
     assert [(each.kind, "finished" in each.title) for each in report.findings] == [("no_fault", True)]
+
+
+def test_a_rank_that_has_finished_is_not_accused_before_its_last_write(tmp_path):
+    code = "import time\nwhile rank == 0 and not os.path.exists('go'):\n    time.sleep(0.01)\ndist.barrier()"
+    with Job(tmp_path, code).fork() as job:
+        job.explain_when(is_only_slow)
+        (path,) = job.recording.glob("*/rank0*.json")
+        at_work = json.loads(path.read_text())
+        (tmp_path / "go").touch()
+        assert job.wait() == [0, 0]
+    last, read = path.read_text(), reader._read_file
+    path.write_text(json.dumps(at_work | {"written": time.time()}))
+
+    def read_and_then_write(source):
+        file = read(source)
+        path.write_text(last)
+        return file
+
+    with mock.patch.object(reader, "_read_file", read_and_then_write):
+        report = nbdist.explain(job.recording)
+    assert report.findings[0].title == "The job finished, and no fault was seen"
+
+
+def test_a_call_has_the_timeout_that_its_group_was_given_later(tmp_path):
+    code = "import datetime\ndist.barrier()\ndist.group.WORLD.set_timeout(datetime.timedelta(hours=2))\ndist.barrier()"
+    with Job(tmp_path, code, size=1).fork() as job:
+        assert job.wait() == [0], job.log.read_text()
+    (path,) = job.recording.glob("*/*.json")
+    assert [made.form.limit for made in files.parse("", path.read_bytes()).calls] == [1800, 7200]
 
 
 def test_the_call_and_the_branch_before_an_abort_are_kept(tmp_path):

@@ -55,6 +55,7 @@ class RankFile:
     state: State
     facts: _Facts
     calls: tuple[Made, ...]  # the latest, oldest first
+    alive: bool = False  # just after the file was read
 
     @property
     def rank(self) -> int:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 from nbdist.errors import UsageError
 from nbdist.explaining.account import Account
-from nbdist.explaining.recordings import files, runs, verdict
+from nbdist.explaining.recordings import files, liveness, runs, verdict
 from nbdist.explaining.sources import READ_ERRORS, Reading, Source, reason
 from nbdist.records.recording import MAGIC, SUFFIX
 
 _MOST_EARLIER = 5
 _BLOCK_BYTES = 1 << 20
+_LAST_WRITE_SECONDS = 1.5  # for all files together
 
 
 def claims(source: Source) -> bool:
@@ -23,11 +24,10 @@ def claims(source: Source) -> bool:
 
 
 def read(sources: Sequence[Source], reading: Reading) -> Account | None:
-    found = []
+    found, deadline = [], time.monotonic() + _LAST_WRITE_SECONDS
     for source in sources:
         try:
-            blocks = itertools.islice(source.blocks(_BLOCK_BYTES), files.MOST_BYTES // _BLOCK_BYTES + 2)
-            found.append(files.parse(source.name, b"".join(blocks)))
+            found.append(_read_settled(source, deadline))
         except files.TooNew as error:
             raise UsageError(f"Cannot read {source.name}: {error}.") from None
         except (*READ_ERRORS, ValueError) as error:
@@ -42,6 +42,23 @@ def read(sources: Sequence[Source], reading: Reading) -> Account | None:
     told = [f"This is the latest of {len(earlier) + 1} recorded runs, {_described(latest)}. Before it:"]
     told += [f"{_described(run)}: {verdict.account_of(run).findings[0].title}." for run in earlier[:_MOST_EARLIER]]
     return dataclasses.replace(account, remarks=(*account.remarks, *told))
+
+
+def _read_settled(source: Source, deadline: float) -> files.RankFile:
+    """Until its keeper's last write, a rank that has finished looks like one that was killed at its work."""
+    file = _read_file(source)
+    while source.path and liveness.may_get_a_last_write(file):
+        file = _read_file(source)
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    return file
+
+
+def _read_file(source: Source) -> files.RankFile:
+    blocks = itertools.islice(source.blocks(_BLOCK_BYTES), files.MOST_BYTES // _BLOCK_BYTES + 2)
+    file = files.parse(source.name, b"".join(blocks))
+    return dataclasses.replace(file, alive=liveness.is_alive(file))
 
 
 def _described(run: runs.Run) -> str:

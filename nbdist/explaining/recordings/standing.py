@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import re
-import socket
-import time
 from dataclasses import dataclass
 from typing import Literal
-
-import psutil
 
 from nbdist.explaining.recordings.files import Made, RankFile
 from nbdist.explaining.recordings.pairing import Unanswered
@@ -20,7 +16,6 @@ from nbdist.records.status import Status
 # "cut off": by a peer's death or by a timeout, so an effect. "died": with no last word.
 Fate = Literal["alive", "finished", "raised", "cut off", "interrupted", "died"]
 
-_OVERDUE_SECONDS = 90.0  # beyond its next write, after which a file on another host is taken for a dead rank's
 _STORE_ERRORS = ("DistStoreError", "DistNetworkError")
 _TIMED_OUT = re.compile(r"[Tt]imed out|[Tt]imeout|monitoredBarrier|Connection (closed|reset)")
 _WAITS = re.compile(r"\bwait\w*\(|synchronize\(")
@@ -68,21 +63,7 @@ def _fate(file: RankFile, was_waiting: bool) -> Fate:
     )
     if state.ending or (is_leaving and not state.exception and file.quiet_seconds > 1):
         return "finished"
-    return "alive" if _is_alive(file) else "died"
-
-
-def _is_alive(file: RankFile) -> bool:
-    process, facts = file.state.process, file.facts
-    if facts.exited or time.time() - facts.written > facts.pause + _OVERDUE_SECONDS:
-        return False
-    if process.host != socket.gethostname():
-        return True
-    try:  # its keeper may have been killed with it
-        return psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-    except psutil.AccessDenied:
-        return True
+    return "alive" if file.alive else "died"
 
 
 def _was_given_up(file: RankFile, made: Made) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import threading
 import weakref
@@ -36,7 +37,7 @@ _TAGS = 61  # transfers whose tags are equal modulo this share a lane, so that t
 class _Group:
     noted: groups.NotedGroup
     life: int  # a name and its members come back after destroy_process_group
-    limit: float | None
+    limit: Callable[[], float | None]  # its timeout, which the program may change
 
 
 @dataclass(eq=False, slots=True)
@@ -77,7 +78,7 @@ class Calls:
             self._on_group()
             if ranks and self._is_first_world() and dist.get_rank() in ranks:
                 entry = self._recorder.note_new_group(name, ranks, timeout)
-                self._post(entry, _Group(entry.group, 0, timeout), blocking=True)
+                self._post(entry, _Group(entry.group, 0, lambda: timeout), blocking=True)
 
     def withdraw(self, number: int, known: _Known) -> None:
         with self.lock:
@@ -103,8 +104,8 @@ class Calls:
         self._groups[process_group] = None
         if noted:
             self._lives[noted.key] += 1
-            limits = map(torch_private.timeout_of, torch_private.backends_of(process_group).values())
-            self._groups[process_group] = _Group(noted, self._lives[noted.key], min(filter(None, limits), default=None))
+            limit = functools.partial(_timeout_of, weakref.proxy(process_group))
+            self._groups[process_group] = _Group(noted, self._lives[noted.key], limit)
         return self._groups[process_group]
 
     def _post(self, entry: NotedCall, group: _Group, blocking: bool) -> tuple[int, _Known]:
@@ -155,8 +156,13 @@ class Calls:
             blocking,
             entry.streamed,
             entry.site.main,
-            entry.limit or group.limit,
+            entry.limit or group.limit(),
         )
+
+
+def _timeout_of(process_group: Any) -> float | None:
+    limits = map(torch_private.timeout_of, torch_private.backends_of(process_group).values())
+    return min(filter(None, limits), default=None)
 
 
 class Taps:

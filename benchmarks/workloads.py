@@ -105,7 +105,7 @@ def _tensor_parallel() -> Callable[[], None]:
 
 
 def tensor_parallel_step() -> float:
-    return _median_seconds(_tensor_parallel(), 1)
+    return _median_seconds(_tensor_parallel(), 3)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ _USER, _C10D, _LIBRARY, _OURS = "user", "c10d", "library", "ours"
 _BLOCKING_TRANSFERS = ("send", "recv", "send_object_list", "recv_object_list")
 # Their C++ waits at once, or asks the Work for more than a Python stand-in can give.
 _BLOCKING_CALLERS = ("nn/parallel/distributed.py", "distributed/utils.py", "algorithms/join.py")
+_KEYED_FRAMES = 3  # how far out a loop over a dictionary is looked for
 _roles: dict[str, Any] = {}
 
 
@@ -63,9 +64,14 @@ def _walk(
     direct: bool,
 ) -> bool:
     """`direct` holds while no frame outside torch.distributed's own functions has been passed."""
+    outer_file = None  # the user's, once only their lines are wanted. Most of a deep stack takes this short way.
     while frame is not None:
         code = frame.f_code
         filename = code.co_filename
+        if filename is outer_file:
+            lines.append((filename, frame.f_lineno))
+            frame = frame.f_back
+            continue
         role = _roles.get(filename) or _role_of(filename)
         if role is _C10D:
             if direct and code.co_name[0] != "_" and code.co_name != "wrapper":
@@ -76,7 +82,9 @@ def _walk(
         else:
             if role is _USER:
                 line = frame.f_lineno
-                if len(lines) < 3 and not site.origin and tensors:
+                if len(lines) >= _KEYED_FRAMES:
+                    outer_file = filename
+                elif tensors and not site.origin:
                     key = syntax.key_finder(filename, line)
                     if key and (name := key(frame, tensors[0], not lines)):
                         site.origin, site.identity = "key", (name,)

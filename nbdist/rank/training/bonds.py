@@ -61,7 +61,9 @@ def find_ties(parameters: Sequence[Any], naming: Naming, wrappers: Wrappers, tra
     in_ddp, declared_local = _wrapped_parameters(wrappers)
     declared_local |= naming.left_out_of_sharding
     spans = [in_ddp[id(each)].peers for each in parameters if id(each) in in_ddp]
-    spans += map(_ranks_of, {each.device_mesh for each in parameters if fingerprints.is_dtensor(each)})
+    meshes = {each.device_mesh for each in parameters if fingerprints.is_dtensor(each)}
+    ranks_of = {mesh: tuple(sorted(mesh.mesh.flatten().tolist())) for mesh in meshes}
+    spans += ranks_of.values()
     widest = max(spans, key=lambda ranks: (len(ranks), ranks), default=())
     # Code that syncs by hand has no way to declare a layer local, so there only a layer's other parameters count.
     named = (
@@ -72,7 +74,7 @@ def find_ties(parameters: Sequence[Any], naming: Naming, wrappers: Wrappers, tra
     for position, parameter in enumerate(parameters):
         key = id(parameter)
         if fingerprints.is_dtensor(parameter):
-            tie = _on_mesh(parameter, widest)
+            tie = _on_mesh(parameter, ranks_of[parameter.device_mesh], widest)
         elif key in in_ddp:
             tie = in_ddp[key]
         elif key in naming.names and (ranks := traffic.summed_over(parameter.grad)):
@@ -106,9 +108,9 @@ def _wrapped_parameters(wrappers: Wrappers) -> tuple[dict[int, Tie], set[int]]:
     return ties, local
 
 
-def _on_mesh(parameter: Any, widest: tuple[int, ...]) -> Tie | None:
+def _on_mesh(parameter: Any, ranks: tuple[int, ...], widest: tuple[int, ...]) -> Tie | None:
     mesh, placements = parameter.device_mesh, parameter.placements
-    coordinate, ranks = mesh.get_coordinate(), _ranks_of(mesh)
+    coordinate = mesh.get_coordinate()
     if coordinate is None or any(each.is_partial() for each in placements):
         return None
     shard = tuple(index for index, each in zip(coordinate, placements, strict=True) if not each.is_replicate())
@@ -116,10 +118,6 @@ def _on_mesh(parameter: Any, widest: tuple[int, ...]) -> Tie | None:
         return Tie(Bond.COMPANION, widest, shard)
     replicated = any(each.is_replicate() and mesh.size(dim) > 1 for dim, each in enumerate(placements))
     return Tie(Bond.MESH, ranks, shard) if replicated else None
-
-
-def _ranks_of(mesh: Any) -> tuple[int, ...]:
-    return tuple(sorted(mesh.mesh.flatten().tolist()))
 
 
 def _is_marked_local(parameter: Any) -> bool:

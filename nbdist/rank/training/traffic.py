@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +14,7 @@ from nbdist.rank.training.fingerprints import Memory
 _MOST_REMEMBERED = 4096
 
 
-@dataclass(frozen=True, slots=True)
-class _Combined:
+class _Combined(NamedTuple):
     """A tensor that the user's code all-reduced or broadcast."""
 
     ranks: tuple[int, ...]

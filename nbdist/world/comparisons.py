@@ -18,8 +18,8 @@ from nbdist.records.words import duration, grouped, name_ranks, sentence
 from nbdist.views.compare.diff import diff_view
 from nbdist.views.compare.diff_output import output_view
 from nbdist.views.compare.graph import graph_view
-from nbdist.views.compare.sheet import Sheet, clipped
 from nbdist.views.compare.trace import trace_view
+from nbdist.views.sheet import Sheet, clipped
 from nbdist.world import cells
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from nbdist.errors import UsageError
 from nbdist.records.asking import Probe, Reply
 from nbdist.records.resources import MeasureMemory, ReadProfile
 from nbdist.records.words import duration, grouped, name_ranks, sentence
-from nbdist.views.compare.sheet import Sheet
 from nbdist.views.resources import lanes
 from nbdist.views.resources.memory import memory_view
 from nbdist.views.resources.profile import ProfileView
+from nbdist.views.sheet import Sheet
 
 if TYPE_CHECKING:
     from nbdist.world.coordinator import Coordinator

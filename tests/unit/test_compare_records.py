@@ -14,9 +14,9 @@ from nbdist.records.output import Printout
 from nbdist.records.trace import History, Traced
 from nbdist.views.compare.diff import diff_view
 from nbdist.views.compare.diff_output import output_view
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet
 from nbdist.views.compare.stacks import StackView, merge
 from nbdist.views.compare.trace import trace_view
+from nbdist.views.sheet import Grid, Remark, Row, Sheet
 
 
 def frames(*lines, source="step()"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from nbdist.records.words import duration, plural
-from nbdist.views.report.text import columns
+from nbdist.views.columns import columns
 from nbdist.world.options import Options
 
 if TYPE_CHECKING:

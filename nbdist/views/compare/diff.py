@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from nbdist.records.diff import Difference, Side, ValueDiff
 from nbdist.records.words import name_ranks, quoted, rank_ranges
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, clipped, counted, windows
+from nbdist.views.sheet import Grid, Remark, Row, Sheet, clipped, counted, windows
 
 _HEADER = ("entry", "ranks", "holds", "largest difference", "differing")
 _MOST_SIDES = 6

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nbdist.records.diff import Fork, OutputDiff
 from nbdist.records.words import name_ranks, rank_ranges, sentence
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, clipped, counted, windows
+from nbdist.views.sheet import Grid, Remark, Row, Sheet, clipped, counted, windows
 
 _WIDEST_LINE = 140
 _MOST_VERSIONS = 6

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nbdist.records.graph import MergedGraph, MergedNode
 from nbdist.records.words import grouped, listing, name_ranks, quoted, sentence
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, around, clipped, counted, with_gaps
+from nbdist.views.sheet import Grid, Remark, Row, Sheet, around, clipped, counted, with_gaps
 
 _HEADER = ("node", "operation or leaf", "shape", "inputs", "gradient", "only on")
 _MOST_VALUES = 3

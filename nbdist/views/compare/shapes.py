@@ -8,10 +8,10 @@ from typing import Any
 from nbdist.records.shapes import Inventory, Item, Variant
 from nbdist.records.words import byte_size, name_ranks, rank_ranges
 from nbdist.views import marks, markup
-from nbdist.views.compare.sheet import counted
+from nbdist.views.columns import columns
 from nbdist.views.escaping import printable
 from nbdist.views.marks import Pieces
-from nbdist.views.report.text import columns
+from nbdist.views.sheet import counted
 
 COLUMNS = ("rank", "type", "shape", "local", "sharding", "dtype", "device", "elements", "bytes", "requires_grad")
 _MOST_ITEMS = 60

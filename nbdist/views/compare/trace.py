@@ -8,7 +8,7 @@ from nbdist.records.calls import Call
 from nbdist.records.trace import Loop, Section, Step
 from nbdist.records.words import duration, grouped, listing, name_ranks, rank_ranges, shapes_text
 from nbdist.views import tables
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, around, clipped, counted, with_gaps
+from nbdist.views.sheet import Grid, Remark, Row, Sheet, around, clipped, counted, with_gaps
 
 _HEADER = ("call", "group", "ranks", "op", "shape", "name", "waited", "where")
 _MOST_SIDES = 8

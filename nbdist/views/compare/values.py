@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from nbdist.records.shapes import Values
 from nbdist.records.words import grouped, rank_ranges
 from nbdist.views import markup
+from nbdist.views.columns import columns
 from nbdist.views.escaping import printable
-from nbdist.views.report.text import columns
 
 _BARS = " ▁▂▃▄▅▆▇█"
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Sequence
 
 from nbdist.records.frames import Frame, Raised, Stack
 from nbdist.records.outcome import Finding, Outcome
 from nbdist.records.words import duration, name_ranks, sentence
 from nbdist.views import tables
+from nbdist.views.columns import columns
 from nbdist.views.escaping import printable
 
 MOST_FINDINGS = 8
@@ -33,12 +33,6 @@ def render_text(report: Outcome) -> str:
     if len(report.findings) > MOST_FINDINGS:
         parts.append(f"And {len(report.findings) - MOST_FINDINGS} more findings in nbdist.last_report().findings.")
     return printable("\n\n".join(filter(None, [*parts, verified, report.aftermath])))
-
-
-def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "\n".join(indent + line.rstrip() for line in lines)
 
 
 def _finding(finding: Finding, report: Outcome) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist.records.resources import HOST, Holder, Memory
 from nbdist.records.words import byte_size, grouped, listing, name_ranks, quoted, rank_ranges, sentence
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, clipped, counted
+from nbdist.views.sheet import Grid, Remark, Row, Sheet, clipped, counted
 
 _SMALLEST_SHOWN = 10_000
 _SMALLEST_DIFFERENCE, _SMALLEST_SHARE = 100_000, 0.1

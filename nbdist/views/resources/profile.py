@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from nbdist.records.resources import ACTIVITIES, Activity, LineTime, Profile, waits_by_peer
 from nbdist.records.words import duration, grouped, listing, name_ranks, rank_ranges
-from nbdist.views.compare.sheet import Grid, Remark, Row, Sheet, clipped, counted
 from nbdist.views.resources import lanes
+from nbdist.views.sheet import Grid, Remark, Row, Sheet, clipped, counted
 from nbdist.views.tables import short_path
 
 _SMALLEST_SHARE = 0.01

@@ -1,4 +1,4 @@
-"""A comparison laid out once, for both text and HTML."""
+"""A table with remarks, laid out once for both text and HTML."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbdist.views import markup
+from nbdist.views.columns import columns
 from nbdist.views.escaping import printable
-from nbdist.views.report.text import columns
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Sheet:
         return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        return printable(markup.render("compare_sheet.html", title=self.title, blocks=self.blocks))
+        return printable(markup.render("sheet.html", title=self.title, blocks=self.blocks))
 
 
 def _grid_lines(grid: Grid) -> Iterator[str]:

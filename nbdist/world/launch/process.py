@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import ctypes
 import fcntl
 import os
 import queue
-import re
 import selectors
 import signal
 import socket
@@ -28,18 +26,13 @@ from nbdist.rank.main import run_forked, run_spawned
 from nbdist.records.messages import Descriptors, Done, Dumped, Exited, Printed, Prompt, Setup
 from nbdist.wire import descriptors
 from nbdist.wire.channel import Channel
+from nbdist.world.launch.pipe_text import PipeText
 
 Deliver = Callable[[int, Any], None]
 
 # Ends the rank's whole process group once its input closes: when the rank dies, or when we do, however
 # suddenly. A shell is used because it is small; it ignores the signals that are aimed at the kernel.
 _GUARD = 'trap "" INT TERM HUP; read line; kill -s KILL -- "-$1" 2>/dev/null || kill -s KILL "$1" 2>/dev/null'
-_OUR_DOING = re.compile(
-    # torch 2.10 prints this for every group, ours included.
-    r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number[a-z :]+\d+\n"
-    # The profiler prints this, and then works, since a rank is not forked from the thread that imported torch.
-    r"|ERROR: External init callback must run in same thread as registerClient \(-?\d+ != -?\d+\)\n"
-)
 _SPAWN = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     f"from {run_spawned.__module__} import {run_spawned.__name__} as run; run(int(sys.argv[1]))"
@@ -69,7 +62,7 @@ class RankProcess:
         self._pipes = {name: os.pipe() for name in ("stdout", "stderr")}
         for reading, _ in self._pipes.values():
             os.set_blocking(descriptors.keep_private(reading), False)
-        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._pipes}
+        self._texts = {name: PipeText() for name in self._pipes}
         self._dump = descriptors.anonymous_file()
         fcntl.fcntl(self._dump, fcntl.F_SETFL, os.O_APPEND)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -166,7 +159,7 @@ class RankProcess:
             data = os.read(self._pipes[stream][0], 1 << 20)
         except BlockingIOError:
             return True
-        if text := _OUR_DOING.sub("", self._decoders[stream].decode(data)):
+        if text := self._texts[stream].take(data):
             self._deliver(self.rank, Printed(stream, text))
         return bool(data)
 

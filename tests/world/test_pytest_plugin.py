@@ -145,6 +145,20 @@ def test_a_failure_is_shown_once_with_the_ranks_output_and_none_of_our_frames(ou
     assert not re.search(r"nbdist/\S+\.py|pluggy/|%dist_|multi-threaded", outcomes["printed"])
 
 
+def test_counters_go_into_the_test_s_own_module_and_not_the_whole_suite(tmp_path):
+    helper = "import torch.distributed as dist\ndef meet():\n    dist.barrier()\n"
+    (tmp_path / "test_other.py").write_text(helper)
+    (tmp_path / "conftest.py").write_text(helper)
+    source = helper + (
+        "import conftest, pytest, test_other\n"
+        "@pytest.mark.nbdist(1)\n"
+        "def test_counted():\n"
+        "    helpers = (meet, conftest.meet, test_other.meet)\n"
+        "    assert ['__nbdist_taken__' in each.__code__.co_names for each in helpers] == [True, True, False]\n"
+    )
+    assert run_pytest(tmp_path, source)["test_counted"] == "passed"
+
+
 def test_a_warning_of_ours_is_listed(outcomes):
     assert re.search(r"test_theirs.py:\d+: UserWarning: nbdist identity_mismatch", outcomes["printed"])
 

@@ -44,8 +44,7 @@ def count_in_existing(values: Iterable[Any]) -> None:
     if len(_seen_modules) != len(sys.modules):
         fresh = [module for name, module in list(sys.modules.items()) if name not in _seen_modules]
         _seen_modules.update(sys.modules)
-        files = ((m, vars(m).get("__file__")) for m in fresh if type(m) is types.ModuleType)
-        local = [module for module, file in files if isinstance(file, str) and sources.is_users(file)]
+        local = _without_other_tests([module for module in fresh if _is_users_module(module)], values)
         values += [value for module in local[:_MOST_MODULES] for value in list(vars(module).values())]
     for filename, functions in grouped(_unseen_functions(values), lambda f: f.__code__.co_filename).items():
         with logged("giving counters to a file's functions"):
@@ -89,6 +88,25 @@ class _CountingFinder:
 
 
 _finder = _CountingFinder()
+
+
+def _is_users_module(module: object) -> bool:
+    file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+    return isinstance(file, str) and sources.is_users(file)
+
+
+def _without_other_tests(modules: list[types.ModuleType], values: list[Any]) -> list[types.ModuleType]:
+    """pytest imports a whole suite to run one test, and counters for all of it would cost each rank seconds."""
+    tests = {module for module in modules if _is_collected_by_pytest(module)}
+    if not tests:
+        return modules
+    running = {id(function.__globals__) for value in values for function in names.functions_in(value)}
+    return [module for module in modules if module not in tests or id(vars(module)) in running]
+
+
+def _is_collected_by_pytest(module: types.ModuleType) -> bool:
+    loader = type(vars(module).get("__loader__")).__name__
+    return loader == "AssertionRewritingHook" and not module.__name__.endswith("conftest")
 
 
 def _unseen_functions(values: list[Any]) -> Iterator[types.FunctionType]:
@@ -135,10 +153,14 @@ def _swap_code(filename: str, functions: list[types.FunctionType]) -> None:
     counted = originals.by_place(module) if module else {}
     for function in functions:
         code, place = function.__code__, originals.place_of(function.__code__)
-        # They differ when the file has changed since its import, or another tool rewrote the function.
-        if place in counted and counted[place] != plain[place] and _essence(plain[place]) == _essence(code):
+        if place in counted and counted[place] != plain[place] and _is_same_code(plain[place], code):
             originals.pair(counted[place], code)
             function.__code__ = counted[place]
+
+
+def _is_same_code(compiled: types.CodeType, running: types.CodeType) -> bool:
+    """False when the file has changed since its import, or another tool rewrote the function."""
+    return compiled == running or _essence(compiled) == _essence(running)
 
 
 def _essence(code: types.CodeType) -> tuple[Any, ...]:

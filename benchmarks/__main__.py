@@ -8,6 +8,7 @@ import sys
 
 GROUPS = (
     "overhead",
+    "parts",
     "scaling",
     "nodes",
     "interactive",

@@ -75,7 +75,7 @@ class Server:
 
     def __enter__(self):
         deadline = time.monotonic() + PATIENCE
-        while "is running at" not in self._log.read_text():
+        while "To access the server" not in self._log.read_text():  # logged once the runtime file is whole
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.__exit__()
                 pytest.fail(f"Jupyter did not start:\n{self._log.read_text()}")

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -71,17 +72,24 @@ class Server:
         with self._log.open("w") as log:
             command = [sys.executable, "-m", "jupyterlab", *flags]
             self._process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
-        self._runtime = folder / "runtime" / f"jpserver-{self._process.pid}.json"
 
     def __enter__(self):
         deadline = time.monotonic() + PATIENCE
-        while "To access the server" not in self._log.read_text():  # logged once the runtime file is whole
+        while not self._is_listening():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.__exit__()
                 pytest.fail(f"Jupyter did not start:\n{self._log.read_text()}")
             time.sleep(0.1)
-        self._port = json.loads(self._runtime.read_text())["port"]
         return self
+
+    def _is_listening(self):
+        """Jupyter logs its address a little before it listens there."""
+        address = re.search(r"http://127\.0\.0\.1:(\d+)/", self._log.read_text())
+        if not address:
+            return False
+        self._port = int(address[1])
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
     def __exit__(self, *_):
         self._process.terminate()  # it shuts its kernels down first

@@ -116,6 +116,7 @@ class Sharding:
     seed: int
     epoch: int
     stock: bool  # DistributedSampler's own order, which its seed and epoch decide
+    contents: int  # a checksum of what the data set holds
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from nbdist.diagnosis.training.phrases import at, by_rank, distance
 from nbdist.records.outcome import Finding
-from nbdist.records.training import Epoch, Epochs, Round
+from nbdist.records.training import Epoch, Epochs, Round, Sharding
 from nbdist.records.words import grouped, name_ranks, sentence
 
 _SAME_GRADIENT = 1e-4  # relative; a GPU does not repeat itself to the last bit
@@ -80,9 +80,13 @@ def _begin_alike(one: Sequence[int], other: Sequence[int]) -> bool:
 
 
 def _overlap(averaged: _Averaged) -> Finding | None:
-    shardings = {rank: each.sharding for rank, each in averaged.items() if each.sharding}
-    if len(shardings) < 2 or len({(averaged[rank].size, each.parts) for rank, each in shardings.items()}) > 1:
-        return None
+    """Only ranks that split the same data set can overlap."""
+    shardings = [(rank, each.sharding) for rank, each in averaged.items() if each.sharding]
+    by_data = grouped(shardings, lambda item: (averaged[item[0]].size, item[1].parts, item[1].contents))
+    return next(filter(None, (_overlap_among(dict(same), averaged) for same in by_data.values())), None)
+
+
+def _overlap_among(shardings: Mapping[int, Sharding], averaged: _Averaged) -> Finding | None:
     if len({each.part for each in shardings.values()}) < 2:
         return None
     if all(each.stock for each in shardings.values()):

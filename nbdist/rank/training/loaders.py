@@ -110,7 +110,7 @@ class Loaders:
             hasattr(sampler, "set_epoch"),
             samplers.epoch_of(sampler),
             id(sampler) in self._announced or bool(unused and before and before.announced),
-            samplers.sharding_of(sampler, size),
+            samplers.sharding_of(sampler, dataset, size),
         )
         self._announced.discard(id(sampler))
 

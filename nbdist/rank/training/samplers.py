@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from nbdist.rank.training import datasets
 from nbdist.records.training import Sharding
 
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -33,7 +34,7 @@ def epoch_of(sampler: Any) -> int | None:
     return _number(sampler, "epoch")
 
 
-def sharding_of(sampler: Any, size: int | None) -> Sharding | None:
+def sharding_of(sampler: Any, dataset: object, size: int | None) -> Sharding | None:
     """None also for a sampler that draws with replacement or repeats samples, whose shards overlap by design."""
     part, parts = _number(sampler, "rank"), _number(sampler, "num_replicas") or _number(sampler, "world_size")
     seed = _number(sampler, "seed")
@@ -42,7 +43,7 @@ def sharding_of(sampler: Any, size: int | None) -> Sharding | None:
     stock = type(sampler).__iter__ is DistributedSampler.__iter__
     if not stock and any(hasattr(sampler, name) for name in ("weights", "replacement", "repetitions", "num_repeats")):
         return None
-    return Sharding(part, parts, seed, epoch_of(sampler) or 0, stock)
+    return Sharding(part, parts, seed, epoch_of(sampler) or 0, stock, datasets.contents_of(dataset))
 
 
 def _number(sampler: Any, name: str) -> int | None:

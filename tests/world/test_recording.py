@@ -187,6 +187,7 @@ def main():
             continue
         dist.all_reduce(torch.ones(1))
 main()
+dist.destroy_process_group()  # else gloo's thread may abort the exit, as it does under plain torch
 """
     prelude = "import nbdist\nnbdist.record('recording')\n" + PRELUDE.replace("dist.init", "def init(): dist.init")
     with Job(tmp_path, code.replace("\nmain()", "\ninit()\nmain()"), prelude=prelude) as job:

@@ -81,24 +81,15 @@ def _begin_alike(one: Sequence[int], other: Sequence[int]) -> bool:
 
 def _overlap(averaged: _Averaged) -> Finding | None:
     """Only ranks that split the same data set can overlap."""
-    shardings = [(rank, each.sharding) for rank, each in averaged.items() if each.sharding]
-    by_data = grouped(shardings, lambda item: (averaged[item[0]].size, item[1].parts, item[1].contents))
-    return next(filter(None, (_overlap_among(dict(same), averaged) for same in by_data.values())), None)
-
-
-def _overlap_among(shardings: Mapping[int, Sharding], averaged: _Averaged) -> Finding | None:
-    if len({each.part for each in shardings.values()}) < 2:
-        return None
-    if all(each.stock for each in shardings.values()):
-        overlapping = len({each.seed + each.epoch for each in shardings.values()}) > 1
-    else:
-        orders = list({each.part: averaged[rank].order for rank, each in shardings.items()}.values())
-        overlapping = len({each.seed for each in shardings.values()}) > 1 and _share_samples(orders)
+    splitting = [(rank, each.sharding) for rank, each in averaged.items() if each.sharding]
+    by_data = grouped(splitting, lambda item: (averaged[item[0]].size, item[1].parts, item[1].contents))
+    overlapping = [same for same in map(dict, by_data.values()) if _shards_overlap(same, averaged)]
     if not overlapping:
         return None
+    shardings = {rank: each for same in overlapping for rank, each in same.items()}
     first = averaged[min(shardings)]
-    seeds = {rank: str(each.seed) for rank, each in shardings.items()}
-    if len(set(seeds.values())) > 1:
+    if any(len({each.seed for each in same.values()}) > 1 for same in overlapping):
+        seeds = {rank: str(each.seed) for rank, each in shardings.items()}
         differs, hint = f"`seed` is {by_rank(seeds)}", "Pass the sampler the same `seed` on every rank."
     else:
         differs = f"`epoch` is {by_rank({rank: str(each.epoch) for rank, each in shardings.items()})}"
@@ -108,6 +99,15 @@ def _overlap_among(shardings: Mapping[int, Sharding], averaged: _Averaged) -> Fi
         "shuffle, so an epoch repeats some samples and leaves out others."
     )
     return Finding("repeated_data", "warning", tuple(sorted(shardings)), message, hint, "The ranks' shards overlap")
+
+
+def _shards_overlap(shardings: Mapping[int, Sharding], averaged: _Averaged) -> bool:
+    if len({each.part for each in shardings.values()}) < 2:
+        return False
+    if all(each.stock for each in shardings.values()):
+        return len({each.seed + each.epoch for each in shardings.values()}) > 1
+    orders = list({each.part: averaged[rank].order for rank, each in shardings.items()}.values())
+    return len({each.seed for each in shardings.values()}) > 1 and _share_samples(orders)
 
 
 def _share_samples(orders: Sequence[Sequence[int]]) -> bool:

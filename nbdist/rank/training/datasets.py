@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from nbdist.rank.training import fingerprints
+from nbdist.wire.namespace import snapshots
 
 _MOST_VALUES = 512
 _MOST_ITEMS = 8  # of a list or a table
@@ -63,7 +64,7 @@ def _held_by(value: Any) -> Iterable[object]:
         return beginning.flat[:_MOST_ITEMS] if value.dtype.hasobject else [beginning.tobytes()]
     if _is_from("pandas", kind, "DataFrame", "Series"):
         return value.iloc[:_MOST_ITEMS].to_numpy().flat[:_MOST_FIELDS].tolist()
-    return _held_by(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else ()
+    return _held_by(snapshots.attributes_of(value) or {})
 
 
 def _is_from(library: str, kind: type, *classes: str) -> bool:

@@ -6,12 +6,14 @@ import json
 import os
 import queue
 import re
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from jupyter_client.connect import port_names
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import KernelManager
 
@@ -86,6 +88,16 @@ class _OnePython(KernelSpecManager):
         return KernelSpec(argv=command, language="python")
 
 
+def _reserved_port() -> int:
+    """A port that the system gives to nobody else while the kernel starts.
+
+    The side that closes a connection first keeps its port in TIME_WAIT, where ZeroMQ can still bind it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return int(server.getsockname()[1])
+
+
 class Kernel:
     """A kernel on loopback. Leaving its `with` block ends it."""
 
@@ -100,7 +112,10 @@ class Kernel:
         """`env` is its whole environment, and `log` takes what it would write to our terminal."""
         specs = _OnePython()
         specs.python = python
-        self.manager = KernelManager(transport="tcp", ip="127.0.0.1", kernel_spec_manager=specs)
+        ports = {name: _reserved_port() for name in port_names}
+        self.manager = KernelManager(
+            transport="tcp", ip="127.0.0.1", kernel_spec_manager=specs, cache_ports=False, **ports
+        )
         path = os.path.dirname(python) + os.pathsep + env.get("PATH", os.defpath)
         self.manager.start_kernel(cwd=cwd and os.fspath(cwd), env={**env, "PATH": path}, stdout=log, stderr=log)
         self.client: Any = self.manager.client()

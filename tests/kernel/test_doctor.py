@@ -17,6 +17,18 @@ from nbdist.doctor.checks import Check
 from nbdist.doctor.examination import examine
 
 DOCTOR = [sys.executable, "-m", "nbdist", "doctor"]
+# Stands in for Python. It asks the system for free ports, keeps any that the kernel was told to use, and starts it.
+CROWDED_PYTHON = f"""#!{sys.executable}
+import json, os, socket, sys
+
+with open(sys.argv[sys.argv.index("-f") + 1]) as file:
+    chosen = [value for name, value in json.load(file).items() if name.endswith("_port")]
+for _ in range(20_000):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        if server.getsockname()[1] in chosen:
+            os.set_inheritable(server.detach(), True)
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
 
 
 @pytest.mark.slow
@@ -86,6 +98,16 @@ def test_a_signal_ends_the_kernel_and_its_ranks():
         assert doctor.wait(60) == 128 + signal.SIGTERM
     _, alive = psutil.wait_procs(started, timeout=10)
     assert len(started) >= 3 and [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_the_kernel_starts_while_other_programs_take_free_ports(tmp_path):
+    python = tmp_path / "crowded-python"
+    python.write_text(CROWDED_PYTHON)
+    python.chmod(0o700)
+    with Kernel(python=str(python), load=False) as kernel:
+        assert kernel.value("1 + 1") == 2
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -55,19 +56,22 @@ class Server:
             path = folder / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(settings))
-        places = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_DATA_DIR": "data", "JUPYTER_RUNTIME_DIR": "runtime"}
+        places = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_DATA_DIR": "data"}
         places |= {
             "JUPYTERLAB_SETTINGS_DIR": "settings",
             "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
             "IPYTHONDIR": "ipython",
         }
         environment = os.environ | {name: str(folder / place) for name, place in places.items()}
+        self._runtime = tempfile.TemporaryDirectory()  # pytest's folders are too long for a socket's name
         environment |= {
+            "JUPYTER_RUNTIME_DIR": self._runtime.name,
             "JUPYTER_TOKEN": self._token,
             "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
         }
         flags = ["--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root", "--expose-app-in-browser"]
         flags += ["--LabApp.extension_manager=readonly", "--JupyterNotebookApp.expose_app_in_browser=True"]
+        flags += ["--KernelManager.transport=ipc"]  # another test could take a port before the kernel binds it
         self._log = folder / "server.log"
         with self._log.open("w") as log:
             command = [sys.executable, "-m", "jupyterlab", *flags]
@@ -97,6 +101,7 @@ class Server:
             self._process.wait(30)
         finally:
             self._process.kill()
+            self._runtime.cleanup()
 
     def new_notebook(self):
         import nbformat

@@ -1,4 +1,4 @@
-"""Scripts run under the recorder, by the real torchrun or by forked stand-ins for its ranks."""
+"""Scripts run under the recorder, by real launchers or by forked stand-ins for their ranks."""
 
 import atexit
 import contextlib
@@ -13,6 +13,7 @@ import time
 
 import psutil
 import torch
+from parity import header
 
 import nbdist
 from nbdist import cli
@@ -30,6 +31,22 @@ ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 ENVIRONMENT["ACCELERATE_USE_CPU"] = "true"
 
 
+def has_failed(report):
+    return report.status != "ok" and "Explain again" not in report.aftermath
+
+
+def assert_gets_its_cause(path, report):
+    expected, first, code = header(path), report.findings[0], path.read_text()
+    assert first.kind in expected["expect"].split(", "), report
+    if "blames" in expected:
+        assert first.ranks == tuple(map(int, expected["blames"].split(",")))
+    if "# <- here" in code:
+        assert any("# <- here" in call.source for call in first.calls), report
+    if "# <- cause" in code:
+        (parted,) = [each for each in report.findings if each.kind == "divergent_path"]
+        assert "# <- cause" in parted.lines[0].source
+
+
 class Job:
     """Leaving the block kills what is left of it, with SIGKILL."""
 
@@ -44,9 +61,25 @@ class Job:
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={self.log}.agent"]
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={self.size}", *meeting, *flags]
         program = ["-m", "nbdist", "record", self.recording, self.script] if recorded else [self.script]
-        environment = os.environ | self.environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        return self._launch([*command, "--local-addr=127.0.0.1", *program])
+
+    def accelerate(self):
+        """With `--multi_gpu`, since its CPU ranks need MPI. `PET_` variables set what it has no flag for."""
+        command = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu"]
+        flags = [f"--num_processes={self.size}", "--rdzv_backend=c10d", "--rdzv_conf=store_type=file"]
+        program = ["-m", "nbdist", "record", self.recording, self.script]
+        meeting = {"PET_RDZV_ENDPOINT": f"{self.log}.agent", "PET_LOCAL_ADDR": "127.0.0.1"}
+        no_saved_settings = {"HF_HOME": str(self.folder)}
+        return self._launch([*command, *flags, "--main_process_port=0", *program], meeting | no_saved_settings)
+
+    def deepspeed(self):
+        command = [sys.executable, "-m", "deepspeed.launcher.runner", f"--hostfile={self.folder}/no-other-hosts"]
+        program = ["--module", "nbdist", "record", self.recording, self.script]
+        return self._launch([*command, f"--num_gpus={self.size}", *program], {"DS_ACCELERATOR": "cpu"})
+
+    def _launch(self, words, more=()):
+        environment = os.environ | self.environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | dict(more)
         with self.log.open("w") as log:
-            words = [*command, "--local-addr=127.0.0.1", *program]
             self.agent = subprocess.Popen(words, env=environment, cwd=self.folder, stdout=log, stderr=log)
         return self
 
@@ -99,7 +132,7 @@ class Job:
         """As torchrun does, or with `keepers` as a scheduler does."""
         if self.agent and self.agent.poll() is None:
             agent = psutil.Process(self.agent.pid)
-            doomed = [agent, *agent.children()]
+            doomed = [agent, *(each for each in agent.children(recursive=True) if not self._keeps(each))]
         else:
             doomed = [psutil.Process(rank.pid) for rank in self.ranks if rank.is_alive()]
         for process in doomed:  # so that none sees another die

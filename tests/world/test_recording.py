@@ -15,7 +15,7 @@ import pytest
 import torch._dynamo  # DDP imports it; here that happens once, and not on every forked rank
 import torch.distributed.fsdp
 from parity import header
-from recorded_jobs import ENVIRONMENT, PRELUDE, Job
+from recorded_jobs import ENVIRONMENT, PRELUDE, Job, assert_gets_its_cause, has_failed
 
 import nbdist
 import nbdist.rank.recording.session
@@ -38,10 +38,6 @@ LOOP = "import time\nwhile True:\n    dist.all_reduce(torch.ones(1))\n    time.s
 slow = pytest.mark.slow
 
 
-def has_failed(report):
-    return report.status != "ok" and "Explain again" not in report.aftermath
-
-
 def has_made(calls):
     return lambda report: min(rank.collectives for rank in report.ranks) >= calls
 
@@ -52,18 +48,6 @@ def is_only_slow(report):
 
 def waits_for_a_worker(report):
     return is_only_slow(report) and "DataLoader worker" in report.findings[0].message
-
-
-def assert_gets_its_cause(path, report):
-    expected, first, code = header(path), report.findings[0], path.read_text()
-    assert first.kind in expected["expect"].split(", "), report
-    if "blames" in expected:
-        assert first.ranks == tuple(map(int, expected["blames"].split(",")))
-    if "# <- here" in code:
-        assert any("# <- here" in call.source for call in first.calls), report
-    if "# <- cause" in code:
-        (parted,) = [each for each in report.findings if each.kind == "divergent_path"]
-        assert "# <- cause" in parted.lines[0].source
 
 
 @slow

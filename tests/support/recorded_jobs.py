@@ -39,12 +39,12 @@ def assert_gets_its_cause(path, report):
     expected, first, code = header(path), report.findings[0], path.read_text()
     assert first.kind in expected["expect"].split(", "), report
     if "blames" in expected:
-        assert first.ranks == tuple(map(int, expected["blames"].split(",")))
+        assert first.ranks == tuple(map(int, expected["blames"].split(","))), report
     if "# <- here" in code:
         assert any("# <- here" in call.source for call in first.calls), report
     if "# <- cause" in code:
         (parted,) = [each for each in report.findings if each.kind == "divergent_path"]
-        assert "# <- cause" in parted.lines[0].source
+        assert "# <- cause" in parted.lines[0].source, report
 
 
 class Job:

@@ -7,39 +7,52 @@ import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 import torch
 
-from nbdist.rank.training import fingerprints
+from nbdist.rank.training import fingerprints, reads
 from nbdist.wire.namespace import snapshots
 
-_MOST_VALUES = 512
+_MOST_HOPS = 6  # from an object to its methods, or from a function to its variables
+_MOST_VALUES = 512  # after each hop
 _MOST_ITEMS = 8  # of a list or a table
 _MOST_FIELDS = 64  # of a dictionary or an object
 _MOST_ELEMENTS = 4096  # of an array or a text
 
 
 def contents_of(dataset: object) -> int:
-    """A checksum of the values nearest to the data set, and of the beginning of each that is long."""
-    checksum, waiting = 0, deque([dataset])
+    """A checksum of the values nearest to the data set, and of those that the user's code in it reads."""
+    checksum, roots = 0, [dataset]
     with fingerprints.unobserved():
-        for _ in range(_MOST_VALUES):
-            if not waiting:
-                break
-            value = waiting.popleft()
-            plain = _as_plain(value)
-            if plain is None:
-                waiting.extend(_held_by(value))
-            else:
-                checksum = zlib.crc32(repr(plain).encode(errors="replace"), checksum)
+        for _ in range(_MOST_HOPS):
+            read = {}
+            for value, plain in _nearest(roots):
+                if plain is None:
+                    read.update({id(each): each for each in reads.read_by(value)})
+                else:
+                    checksum = zlib.crc32(repr(plain).encode(errors="replace"), checksum)
+            roots = list(read.values())
     return checksum
 
 
+def _nearest(roots: Iterable[object]) -> Iterator[tuple[object, object]]:
+    """The roots and what they hold, breadth first, each with its plain form if it has one."""
+    waiting = deque(roots)
+    for _ in range(_MOST_VALUES):
+        if not waiting:
+            return
+        value = waiting.popleft()
+        plain = _as_plain(value)
+        if plain is None:
+            waiting.extend(_held_by(value))
+        yield value, plain
+
+
 def _as_plain(value: Any) -> object:
-    """What stands for a value that holds no others, or None."""
+    """What stands for a value that holds no others, or None. Of a long one, only the beginning counts."""
     kind = type(value)
     if kind in (bool, int, float, range) or issubclass(kind, PurePath):
         return value

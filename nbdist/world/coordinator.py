@@ -53,7 +53,8 @@ class Coordinator:
         self.last_ranks: tuple[int, ...] = ()
         self._busy = threading.Lock()
         self.closed, self._pid = False, os.getpid()
-        self._interrupted: object = None  # the latest press of the stop button in this turn
+        self._press: object = None  # the latest press of the stop button
+        self._press_before_turn: object = None
         atexit.register(self.close)
         try:
             with self._turn():
@@ -119,7 +120,7 @@ class Coordinator:
 
     def interrupt(self) -> None:
         """Stop what is running, from any thread. A second call kills ranks that have not stopped."""
-        self._interrupted = press = object()
+        self._press = press = object()
         if (job := self.job) and not job.finished.is_set():
             job.interrupt(press)
 
@@ -183,6 +184,12 @@ class Coordinator:
 
     # Internals
 
+    @property
+    def _interrupted(self) -> object:
+        """The latest press in this turn, or None."""
+        press = self._press
+        return None if press is self._press_before_turn else press
+
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """One request at a time, with SIGINT passed on to it."""
@@ -190,8 +197,10 @@ class Coordinator:
             raise UsageError(
                 "These ranks have been shut down." if self.closed else "A rank cannot drive its own world."
             )
+        earlier_press = self._press  # read before the handler is set, so that all that it hears counts
         try:
             with on_interrupt(lambda *_: self.interrupt()), self._exclusively():
+                self._press_before_turn = earlier_press
                 self._await_late_ranks()
                 yield
         except DistributedError as error:
@@ -206,7 +215,6 @@ class Coordinator:
         if not self._busy.acquire(blocking=False):
             raise UsageError("The ranks are busy with another request. Wait for it, or interrupt it.")
         try:
-            self._interrupted = None
             yield
         finally:
             if self.job and self.job.finished.is_set():

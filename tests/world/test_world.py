@@ -1,5 +1,6 @@
 """World, from a plain script with no IPython running."""
 
+import signal
 import subprocess
 import sys
 
@@ -37,6 +38,24 @@ def test_a_script_drives_a_world(tmp_path, method):
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=100)
     assert ran.returncode == 0, ran.stderr
     assert sorted(ran.stdout.splitlines()) == ["[rank 0] hello", "[rank 1] hello", "interrupted [3, 4]"]
+
+
+def test_a_stop_counts_from_the_moment_that_we_take_the_signal_over(monkeypatch):
+    set_handler = signal.signal
+
+    def set_handler_and_press(number, handler):
+        monkeypatch.undo()
+        previous = set_handler(number, handler)
+        signal.raise_signal(signal.SIGINT)
+        return previous
+
+    with nbdist.World(1, namespace={}) as world:
+        world.run("began = False")
+        monkeypatch.setattr(signal, "signal", set_handler_and_press)
+        with pytest.raises(KeyboardInterrupt):
+            world.run("began = True")
+        world.interrupt()  # while idle, it stops nothing
+        assert world.pull("began") == [False]
 
 
 def test_misuse_is_refused():

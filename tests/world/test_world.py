@@ -40,6 +40,16 @@ def test_a_script_drives_a_world(tmp_path, method):
     assert sorted(ran.stdout.splitlines()) == ["[rank 0] hello", "[rank 1] hello", "interrupted [3, 4]"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_world_that_is_left_open_runs_its_exit_handlers(tmp_path, method):
+    cell = "import atexit, pathlib; atexit.register(pathlib.Path('ended').touch);"
+    code = f"import nbdist; nbdist.World(1, start_method={method!r}).run({cell!r})"
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    assert (tmp_path / "ended").exists()
+
+
 def test_a_stop_counts_from_the_moment_that_we_take_the_signal_over(monkeypatch):
     set_handler = signal.signal
 

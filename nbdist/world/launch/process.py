@@ -18,7 +18,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import multiprocess
+import multiprocess.util  # now, so that its exit handler, which terminates the ranks, runs after ours
 
 import nbdist
 from nbdist.log import logged

@@ -17,6 +17,7 @@ from nbdist.rank.stacks import frames_from
 from nbdist.rank.steps import StepKeeper
 from nbdist.wire import sources
 
+_REPEAT_SECONDS = 0.1
 _STUCK_SECONDS = 0.3
 
 
@@ -94,18 +95,27 @@ class Interrupts:
         return self._forced != self._job and self._steps.must_not_stop(frame)
 
     def _insist(self, ended: threading.Event) -> None:
-        self._put_off, sent = True, 0.0
+        self._put_off, sent, repeated, freed = True, 0.0, 0.0, False
         while not self.delivered:
+            now = time.monotonic()
             if self._put_off:
-                self._put_off, sent = False, time.monotonic()
-                signal.pthread_kill(self._main, signal.SIGINT)
-                late_signals.run_handlers_soon()
-            elif self._heard < sent < time.monotonic() - _STUCK_SECONDS:
-                # No Python has run since the signal: the thread is in C, perhaps waiting in a backend.
-                self._free_from_backend()
-                sent = 0.0
+                self._put_off, sent, repeated, freed = False, now, now, False
+                self._signal_main()
+            elif self._heard < sent:
+                # A signal that comes just before a blocking call does not end it. A user's handler gets only one.
+                if now - repeated > _REPEAT_SECONDS and signal.getsignal(signal.SIGINT) == self._handle:
+                    repeated = now
+                    self._signal_main()
+                elif now - sent > _STUCK_SECONDS and not freed:
+                    # No Python has run since the signal: the thread is in C, perhaps waiting in a backend.
+                    freed = True
+                    self._free_from_backend()
             if ended.wait(0.003):
                 return
+
+    def _signal_main(self) -> None:
+        signal.pthread_kill(self._main, signal.SIGINT)
+        late_signals.run_handlers_soon()
 
 
 def _is_unbroken(frame: FrameType) -> bool:

@@ -113,7 +113,7 @@ slow = Slow(weights, {})
 
 
 @pytest.mark.parametrize("how", ["interrupt", "timeout", "fault"])
-def test_nothing_lands_between_two_parameter_updates(world, fifo, how):
+def test_nothing_lands_between_two_parameter_updates(world, fifo, how, capsys):
     world.run(SLOW_OPTIMIZER)
     ready = "open(fifo, 'w').close(); " if how == "interrupt" else ""
     world.run(f"def between():\n    {ready}time.sleep(2)")
@@ -123,6 +123,7 @@ def test_nothing_lands_between_two_parameter_updates(world, fifo, how):
         world.run(f"slow.step() if rank == 0 else {peer}\ntime.sleep(60)", timeout=0.3 if how == "timeout" else None)
     assert pressing is None or not pressing.join()
     assert world.pull("[weight.item() for weight in weights]", ranks=0) == [[1, 1, 1]]
+    assert "will be killed" not in capsys.readouterr().err
 
 
 def test_a_closure_can_be_stopped(world, fifo):
@@ -201,3 +202,31 @@ def test_a_stop_that_torch_wraps_in_its_own_error_is_still_a_stop(world, fifo):
         )
     pressing.join()
     assert kinds() == ["interrupt"]
+
+
+def test_a_stop_that_comes_just_before_a_blocking_call_still_lands(world):
+    # The signal ends `pause`, and `sleep` follows with no Python between them that could handle it.
+    code = """
+import ctypes, functools
+calls = [functools.partial(ctypes.CDLL(None).pause), functools.partial(time.sleep, 600)]
+list(map(functools.partial.__call__, calls))
+"""
+    with pytest.raises(nbdist.DistributedError):
+        world.run(code, timeout=0.3)
+    assert [each.state for each in nbdist.last_report().ranks] == ["interrupted", "interrupted"]
+
+
+def test_a_handler_of_the_user_s_own_hears_a_stop_once(world, fifo):
+    pressing = interrupt_when(world, fifo)
+    code = """
+import signal
+heard = []
+signal.signal(signal.SIGINT, lambda *_: heard.append(1))
+open(fifo, "w").close()
+while not heard: time.sleep(0.01)
+time.sleep(0.5)
+"""
+    with pytest.raises(KeyboardInterrupt):
+        world.run(code, ranks=0)
+    pressing.join()
+    assert world.pull("heard", ranks=0) == [[1]]

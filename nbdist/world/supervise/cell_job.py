@@ -195,6 +195,7 @@ class CellJob(Job):
         given_up: set[int] = set()
         told: set[str] = set()
         forced_at: float | None = None
+        updating_at = 0.0
 
         def tell(text: str) -> None:
             if not told:
@@ -202,13 +203,16 @@ class CellJob(Job):
                 self._notice(text)
 
         def meanwhile(waited: float) -> None:
-            nonlocal forced_at
+            nonlocal forced_at, updating_at
             everyone = waited > GRACE_SECONDS / 2
             gone = set(range(rank_set.size)) if everyone else {*rank_set.dead.copy(), *self._polls.mute}
             if gone - given_up:
                 given_up.update(gone)
                 rank_set.send(rank_set.alive, messages.Gone(job, tuple(gone), tuple(rank_set.dead.copy())))
-            updating = self._alignment.updating(self.unfinished) if everyone else []
+            # Asked early, so that the answers are in before a rank is called late.
+            updating = self._alignment.updating(self.unfinished) if waited > GRACE_SECONDS / 4 else []
+            if updating:
+                updating_at = waited
             timed_out = stopped.cause in ("timeout", "collective_timeout")
             if forced_at is None and (self._kill_wanted or (timed_out and waited > _LONGEST_UPDATE_SECONDS)):
                 forced_at = waited  # half a step costs less than a killed rank
@@ -219,7 +223,7 @@ class CellJob(Job):
                 tell(f"Letting {name_ranks(updating)} finish an optimizer step. Another interrupt cuts it short.")
                 self._no_kill_before = time.monotonic() + GRACE_SECONDS
             elif timed_out:
-                if everyone and not updating:
+                if waited - updating_at > GRACE_SECONDS / 2:
                     tell(f"Timed out. {late} not stopped, and will be killed.")
                 if waited > _TIMEOUT_KILL_SECONDS:
                     self._kill(self.unfinished)

@@ -8,11 +8,11 @@ import nbdist.rank.execution.shell  # with IPython: once here, and not on every 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Spawned ranks import torch anew, so `make test` spawns only for the tests of what crosses to them."""
+    """Spawned ranks import torch anew, so `make test` spawns only for one script."""
     for item in items:
         values = getattr(getattr(item, "callspec", None), "params", {})
         spawns = "spawn" in (values.get("kernel"), values.get("method"))
-        if spawns and item.path.name not in ("test_namespace.py", "test_world.py"):
+        if spawns and item.originalname != "test_a_script_drives_a_world":
             item.add_marker(pytest.mark.slow)
 
 

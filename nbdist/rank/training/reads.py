@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import types
 from collections.abc import Iterator
@@ -42,10 +41,7 @@ def _members_of(kind: type) -> Iterator[object]:
 def _variables_of(function: types.FunctionType) -> Iterator[object]:
     code = function.__code__
     named = sorted(filter(names.is_variable, names.globals_read(code)))
-    variables = [function.__globals__.get(name) for name in named]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            variables.append(cell.cell_contents)
+    variables = [function.__globals__.get(name) for name in named] + names.closure_of(function)
     yield from (*variables, function.__defaults__, function.__kwdefaults__)
     for module in (each for each in variables if type(each) is types.ModuleType):
         yield from (vars(module).get(name) for name in filter(names.is_variable, code.co_names))

@@ -188,7 +188,8 @@ def functions_in(value: Any, depth: int = 4) -> Iterator[types.FunctionType]:
     inner: list[object] = []
     if kind is types.FunctionType:
         yield value
-        inner = [vars(value).get("__wrapped__"), *_closure_of(value)]
+        enclosed = [each for each in closure_of(value) if type(each) is types.FunctionType]
+        inner = [vars(value).get("__wrapped__"), *enclosed]
     elif issubclass(kind, type):
         inner = list(vars(value).values())
     elif kind in (staticmethod, classmethod, types.MethodType):
@@ -203,12 +204,11 @@ def functions_in(value: Any, depth: int = 4) -> Iterator[types.FunctionType]:
         yield from functions_in(other, depth - 1)
 
 
-def _closure_of(function: object) -> list[object]:
+def closure_of(function: types.FunctionType) -> list[object]:
     found: list[object] = []
-    for cell in getattr(function, "__closure__", None) or ():
+    for cell in function.__closure__ or ():
         try:
-            if type(cell.cell_contents) is types.FunctionType:
-                found.append(cell.cell_contents)
+            found.append(cell.cell_contents)
         except ValueError:  # not assigned yet
             continue
     return found
